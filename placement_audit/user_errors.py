@@ -40,7 +40,10 @@ def describe(error: BaseException) -> str:
     own = [(path, line) for path, line in frames + lines if owner_of(path) == "user" and not is_generated(path)]
     where = f" at {place(location(*own[-1]))}" if own else ""
     if isinstance(error, RecursionError) or "RecursionError" in text:
-        return f"calls nest too deeply{where}; a tf.function cannot call itself."
+        return (
+            f"Python's recursion limit was reached{where}. A tf.function cannot call itself; "
+            "code that is merely deep needs a higher `sys.setrecursionlimit`."
+        )
     name = type(error).__name__
     if causes := list(_AUTOGRAPH_CAUSE.finditer(text)):
         name, text = causes[-1][1], text[causes[-1].end() :]

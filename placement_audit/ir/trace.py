@@ -11,6 +11,7 @@ Phase = Literal["input", "forward", "loss", "backward", "optimizer", "metric"]
 Shape = tuple[int | None, ...] | None
 Step = Literal["train", "test", "predict"]
 
+MAX_NESTING = 200  # of functions that call one another
 REMAPPER_SWITCH = "TURN_OFF_REMAPPER"  # the environment variable that turns off tensorflow-metal's graph pass
 
 

@@ -27,6 +27,7 @@ from placement_audit.tracing.isolation.context import (
 )
 from placement_audit.tracing.isolation.lazy_variables import VariableMaker
 from placement_audit.tracing.isolation.optimizer_slots import unallocated_slots
+from placement_audit.tracing.nesting import room_for_nested_calls
 from placement_audit.tracing.op_provenance import OriginRecorder
 
 
@@ -69,7 +70,7 @@ def capturing(target: Target, roots: Sequence[object], model: Model | None = Non
             "variables is not known: they are taken to be on the GPU."
             for name in discover_pins(LayerIndex(filter(keras_of, snapshot.objects)).everything)
         ]
-        with unallocated_slots(snapshot, capture.maker), custom_gradients_released():
+        with unallocated_slots(snapshot, capture.maker), custom_gradients_released(), room_for_nested_calls():
             yield capture
 
 

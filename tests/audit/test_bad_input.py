@@ -1,5 +1,7 @@
 """Bad input gets one clear sentence that names the cause."""
 
+import functools
+import sys
 import zipfile
 
 import numpy as np
@@ -90,6 +92,22 @@ def test_a_recursive_function():
         return halve(x / 2) if tf.reduce_sum(x) > 1 else x
 
     assert "cannot call itself" in refusal(halve, X)
+
+
+def nested(depth):
+    """As many functions around one another, which TensorFlow can run if each is traced before the next."""
+
+    def around(inner):
+        return tf.function(lambda x: inner(x), autograph=False)
+
+    return functools.reduce(lambda inner, _: around(inner), range(depth), tf.function(tf.nn.elu))
+
+
+def test_the_stated_limit_on_nesting_is_the_real_one():
+    limit = sys.getrecursionlimit()
+    assert audit(nested(200), X, target="metal").fallbacks[0].op_types == ("Elu",)
+    assert "nest more than 200 deep" in refusal(nested(201), X)
+    assert sys.getrecursionlimit() == limit
 
 
 @pytest.fixture(scope="module")

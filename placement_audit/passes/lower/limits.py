@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from placement_audit.errors import AuditError
-from placement_audit.ir.trace import Function
+from placement_audit.ir.trace import MAX_NESTING, Function
 
 MAX_OPS = 2_000_000  # ResNet50's training step has about 15,000
-MAX_NESTING = 200
 
 
 def check_limits(functions: Mapping[str, Function], entry: str) -> None:
