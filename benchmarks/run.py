@@ -14,6 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,17 +24,23 @@ A_LOG = "Could not find compiler for platform METAL\n"
 MODELS = ("ResNet50", "BERT-base", "LSTM")
 MAX_RATIOS = {("ResNet50", 3): 0.25, ("BERT-base", 3): 0.25, ("ResNet50", 2): 0.2, ("BERT-base", 2): 0.25}
 MIN_OPS_PER_SECOND = 30_000
+MAX_COST_OF_FIVE_FOLDS = 2
+FIRST_RELEASE, MIN_SPEED_UP_OF_FIX = "bde117e", 3
 
 missed: list[str] = []
 
 
-def measure(name: str, argument: object, keras: int = 3) -> dict[str, float]:
-    environment = {**os.environ, "TF_USE_LEGACY_KERAS": str(int(keras == 2))}
-    command = [sys.executable, str(HERE / "measurements.py"), name, str(argument)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+def python(*arguments: object, **environment: str) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
     if result.returncode:
-        sys.exit(result.stderr[-3000:])
-    return json.loads(result.stdout.splitlines()[-1])
+        sys.exit((result.stdout + result.stderr)[-3000:])
+    return result.stdout
+
+
+def measure(name: str, argument: object, keras: int = 3) -> dict[str, float]:
+    output = python(HERE / "measurements.py", name, argument, TF_USE_LEGACY_KERAS=str(int(keras == 2)))
+    return json.loads(output.splitlines()[-1])
 
 
 def row(*cells: object) -> None:
@@ -74,6 +81,39 @@ def memory(repeats: int) -> None:
         row(keras, f"{max(measure('memory', 2000, keras)['growth'] for _ in range(repeats)):.1%}")
 
 
+def whole_programs(repeats: int) -> None:
+    def seconds(folds: int, epochs: int) -> float:
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            python("-m", "placement_audit", "check", "--target", "metal", HERE / "folds.py", "--", folds, epochs)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    heading("Folds", "Epochs", "`check`", "Ratio")
+    taken = {sizes: seconds(*sizes) for sizes in ((1, 10), (5, 10), (1, 100_000))}
+    for (folds, epochs), each in taken.items():
+        row(folds, f"{epochs:,}", f"{each:.1f} s", f"{each / taken[1, 10]:.1f}")
+    if taken[5, 10] > MAX_COST_OF_FIVE_FOLDS * taken[1, 10]:
+        missed.append(f"Five folds take more than {MAX_COST_OF_FIVE_FOLDS} times as long as one.")
+
+
+def fix(repeats: int) -> None:
+    def seconds(model: str, checkout: object) -> float:
+        runs = (python(HERE / "fix_time.py", model, PYTHONPATH=str(checkout)) for _ in range(repeats))
+        return statistics.median(float(output.splitlines()[-1]) for output in runs)
+
+    heading("Model", f"`fix` at {FIRST_RELEASE}", "`fix`", "Speed-up")
+    with tempfile.TemporaryDirectory() as release:
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, release], check=True)
+        subprocess.run(["git", "-C", release, "checkout", "--quiet", FIRST_RELEASE], check=True)
+        for model in ("MLP", "Transformer"):
+            before, now = seconds(model, release), seconds(model, HERE.parent)
+            row(model, f"{before:.1f} s", f"{now:.1f} s", f"{before / now:.1f}")
+            if before < MIN_SPEED_UP_OF_FIX * now:
+                missed.append(f"`fix` is not {MIN_SPEED_UP_OF_FIX} times as fast as it was on the {model}.")
+
+
 def start_up(repeats: int) -> None:
     def seconds(*arguments: str) -> float:
         times = []
@@ -91,7 +131,10 @@ def start_up(repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (against_a_logged_step, after_the_trace, memory, start_up)}
+    tables = {
+        table.__name__: table
+        for table in (against_a_logged_step, after_the_trace, memory, whole_programs, fix, start_up)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=tables, action="append")
     parser.add_argument("--repeats", type=int, default=1)
