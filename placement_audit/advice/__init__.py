@@ -3,6 +3,7 @@
 from placement_audit.advice.by_op import for_conflict, for_fallback
 from placement_audit.advice.catalogue import (
     ACCEPT_NEGLIGIBLE,
+    ADDED_LINE,
     AUDIT,
     AUGMENT_IN_PIPELINE,
     DOCTOR,
@@ -38,10 +39,11 @@ from placement_audit.advice.catalogue import (
     turn_off_pass,
 )
 from placement_audit.advice.installs import Machine, new_environment, working_install
-from placement_audit.advice.upgrades import Need, kernel_history, later_kernel_notes, upgrade
+from placement_audit.advice.upgrades import Need, kernel_history, later_kernel_notes, upgrade, usable_first
 
 __all__ = [
     "ACCEPT_NEGLIGIBLE",
+    "ADDED_LINE",
     "AUDIT",
     "AUGMENT_IN_PIPELINE",
     "DOCTOR",
@@ -83,5 +85,6 @@ __all__ = [
     "non_legacy_optimizer",
     "turn_off_pass",
     "upgrade",
+    "usable_first",
     "working_install",
 ]

@@ -23,11 +23,14 @@ DOCTOR = Suggestion(
 )
 
 
+ADDED_LINE = "import placement_audit\nplacement_audit.enable_rewrites()  # before the first step"
+
+
 def enable_rewrites(op_types: Sequence[str]) -> Suggestion:
     """For op types that `enable_rewrites()` replaces."""
     return Suggestion(
         f"replace {phrases.join_truncated(op_types, 4)} with ops that work on the GPU, as the program runs",
-        "import placement_audit\nplacement_audit.enable_rewrites()  # before the first step",
+        ADDED_LINE,
         detail="`placement-audit check --rewrite train.py` shows what it replaces, and what it cannot.",
     )
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from placement_audit import targets
+from placement_audit.advice.catalogue import ADDED_LINE
 from placement_audit.advice.installs import Machine
 from placement_audit.report import phrases
 from placement_audit.report.model import Suggestion
 from placement_audit.targets import releases
+from placement_audit.version import OLDEST_TENSORFLOW
 
 if TYPE_CHECKING:
     from placement_audit.targets import Target
@@ -49,6 +52,15 @@ def upgrade(needs: Sequence[Need], current: Target | None, machine: Machine | No
             detail=f"{unknown} {keras}".strip(),
         )
     ]
+
+
+def usable_first(suggestions: Sequence[Suggestion], target: Target | None) -> list[Suggestion]:
+    """Put `enable_rewrites()` last, and say why, where the target's TensorFlow is too old to run it."""
+    if target is None or releases.order(target.tensorflow) >= releases.order(OLDEST_TENSORFLOW):
+        return list(suggestions)
+    condition = f"after an upgrade to TensorFlow {OLDEST_TENSORFLOW} or later, "
+    later = [replace(each, title=condition + each.title) for each in suggestions if each.snippet == ADDED_LINE]
+    return [*(each for each in suggestions if each.snippet != ADDED_LINE), *later]
 
 
 def later_kernel_notes(needs: Iterable[Need], current: Target) -> list[str]:

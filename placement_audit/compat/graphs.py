@@ -1,16 +1,12 @@
-"""Read TensorFlow's graphs, op definitions and function libraries."""
+"""Read TensorFlow's graphs and function libraries."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from placement_audit.compat.errors import private_imports
 from placement_audit.compat.tensorflow import context
 from placement_audit.compat.types import Graph, Proto
-
-with private_imports():
-    from tensorflow.python.framework import op_def_registry
 
 
 def functions_under(graph: Graph) -> Iterator[tuple[str, Any]]:
@@ -32,7 +28,3 @@ def function_def(name: str, function: Any = None) -> Proto:
     if function is None:
         return context.context().get_function_def(name)
     return getattr(function, "cached_definition", None) or function.definition
-
-
-def op_def(op: str) -> Proto | None:
-    return op_def_registry.get(op)

@@ -9,16 +9,19 @@ from typing import Any
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from placement_audit.compat import graphs
+from placement_audit.compat.errors import private_imports
 from placement_audit.compat.tensorflow import tf
 from placement_audit.ir.trace import Shape
+
+with private_imports():
+    from tensorflow.python.framework import op_def_registry
 
 __all__ = ["FunctionDef", "NodeDef"]
 
 
 def op_def(op_type: str) -> Any:
     """None for what is not an op: an old `Defun` is called with its name as the node's op."""
-    return graphs.op_def(op_type)
+    return op_def_registry.get(op_type)
 
 
 def raw_op(op_type: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from placement_audit.compat.errors import private_imports, tensorflow_is_missing
 from placement_audit.errors import AuditError
+from placement_audit.version import OLDEST_TENSORFLOW
 
 __all__ = ["TENSORFLOW_RELEASE", "context", "distribute_lib", "func_graph", "ops", "resource_variable_ops", "tf"]
 
@@ -18,8 +19,8 @@ except Exception as error:
     ) from error
 
 TENSORFLOW_RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
-if TENSORFLOW_RELEASE < (2, 13):
-    raise AuditError(f"Tracing needs TensorFlow 2.13 or later, and this is {tf.__version__}.")
+if tuple(map(int, OLDEST_TENSORFLOW.split("."))) > TENSORFLOW_RELEASE:
+    raise AuditError(f"Tracing needs TensorFlow {OLDEST_TENSORFLOW} or later, and this is {tf.__version__}.")
 
 with private_imports():
     from tensorflow.python.distribute import distribute_lib

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from placement_audit.advice import ADDED_LINE
 from placement_audit.defects import fusions
 from placement_audit.defects.record import Fix, ProbeFunction
 
@@ -18,7 +19,7 @@ SWITCH_OFF = Fix(
 REWRITE = Fix(
     "enable-rewrites",
     "enable the rewrites, which replace these ops when the step runs",
-    "import placement_audit\nplacement_audit.enable_rewrites()",
+    ADDED_LINE,
     "The model, and what it saves, stay as they are.",
     rewrite=True,
 )

@@ -44,9 +44,10 @@ def constant_spec(dtype: str, value: float | None) -> OpSpec:
 
 
 @functools.lru_cache(maxsize=4096)
-def spec_like(kind: OpSpec, op: str) -> OpSpec:
-    """Another op on the same dtypes."""
-    return OpSpec(op, {**kind.attrs, _INDEX_ATTRS[op]: "int32"} if op in _INDEX_ATTRS else kind.attrs)
+def spec_like(kind: OpSpec, op: str, dtype: str | None = None) -> OpSpec:
+    """Another op on the same dtypes. Give `dtype` if the old op may have no attr for it, as the logical ops do not."""
+    attrs = {**kind.attrs, "T": dtype} if dtype else kind.attrs
+    return OpSpec(op, {**attrs, _INDEX_ATTRS[op]: "int32"} if op in _INDEX_ATTRS else attrs)
 
 
 def wait_for(node: Node, controls: Sequence[Node]) -> None:

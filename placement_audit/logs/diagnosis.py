@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from placement_audit import advice
 from placement_audit.codes import CODES
 from placement_audit.logs.excerpt import MAX_BYTES, Excerpt
 from placement_audit.logs.findings import (
@@ -75,7 +76,10 @@ def diagnosis(excerpt: Excerpt, log: PlacementLog, target: Target | None, gaps: 
         result.unchecked.append(_nothing_to_judge(result, platform))
     return Report(
         platform.name,
-        _one_per_cause(result.findings),
+        tuple(
+            dataclasses.replace(finding, suggestions=tuple(advice.usable_first(finding.suggestions, target)))
+            for finding in _one_per_cause(result.findings)
+        ),
         tuple(dict.fromkeys(result.unchecked)),
         basis="log",
         judged=has_signal and not result.incomplete,

@@ -19,7 +19,8 @@ from placement_audit.op_rewrites.records import FLOATS, Growth
 
 def pointwise(nodes: int) -> Growth:
     """The growth of an elementwise formula of about that many nodes."""
-    return Growth(f"about {nodes} passes over the data", "a few temporaries of the input's size", f"about {nodes}")
+    passes = f"about {nodes} passes" if nodes > 1 else "one pass"
+    return Growth(f"{passes} over the data", "a few temporaries of the input's size", f"about {nodes}")
 
 
 def cases_of(*names: str, low: float = -3, high: float = 3) -> Callable[[Draw], Case]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _TOO_WIDE = frozenset({"float64", "complex128"})  # the GPU has no arithmetic for these, and no rewrite narrows
 _PLACEMENT_CODES = ("cpu-fallback", "colocation-conflict", "missing-kernel")
+# The rewrites that keep Grappler from bringing in an op, by that op or by the one that it replaces.
+_AVOID_GRAPPLER = {"grappler-exponentials": {"Expm1", "Log1p"}, "constant-masks": {"LogicalAnd", "LogicalOr"}}
 
 
 def fixable(op_types: Iterable[str], target: Target | None = None) -> tuple[str, ...]:
@@ -48,7 +50,7 @@ def rewrites_for(
     if finding.code == "xla-unsupported" and kind not in ("op-needs-xla", "no-xla-kernel"):
         found = [records["forced-xla"]]
     elif kind == "grappler-rewrite":
-        found = [records["grappler-exponentials"]] if details[0] in ("Expm1", "Log1p") else []
+        found = [records[name] for name, ops in _AVOID_GRAPPLER.items() if not ops.isdisjoint(details)]
     elif kind == "single-device-body":
         found = [records["single-device-loops"]]
     elif finding.code in _PLACEMENT_CODES or kind == "op-needs-xla":

@@ -71,7 +71,8 @@ def next_step(report: Report) -> str:
     leading = Counter(finding.suggestions[0] for finding in report.findings if finding.suggestions)
     best = worst.suggestions[0]
     shared = (each for each in worst.suggestions if each != best and leading[each] >= leading[best])
-    return next((each for each in shared if each.effect != "changes-training"), best).title
+    best = next((each for each in shared if each.effect != "changes-training"), best)
+    return f"{best.title} (this changes training)" if best.effect == "changes-training" else best.title
 
 
 def one_for_each_cause(findings: Sequence[Finding]) -> list[Finding]:

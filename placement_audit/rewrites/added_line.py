@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from placement_audit import advice
 from placement_audit.op_rewrites import coverage
 from placement_audit.op_rewrites.families.loops import MAX_STEPS
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites.rewrite import Case, Rewrite, culprits, involves_float64
 
-SNIPPET = "import placement_audit\nplacement_audit.enable_rewrites()  # before the first step"
+_BY_CAUSE = {"forced-xla", "grappler-exponentials", "constant-masks", "single-device-loops"}  # and not op by op
 
 
 def propose(report: Report, case: Case) -> Rewrite | None:
@@ -16,11 +17,12 @@ def propose(report: Report, case: Case) -> Rewrite | None:
         return None
     records = dict.fromkeys(record for finding in findings for record in coverage.rewrites_for(finding, case.target))
     # What only infinities and NaN show is left to the manual.
-    differences = [f"In {r.name}, {r.differs}." for r in records if r.differs and not getattr(r, "finite_only", False)]
+    caveats = dict.fromkeys(r.differs for r in records if r.differs and not getattr(r, "finite_only", False))
+    differences = [f"With it, {'; '.join(caveats)}."] if caveats else []
     what = f"fixes {len(findings)} of these findings" if len(findings) > 1 else "replaces these ops"
     return Rewrite(
         f"add one line, `enable_rewrites()`, which {what} as the program runs",
-        SNIPPET,
+        advice.ADDED_LINE,
         findings,
         " ".join(["The model, and what it saves, stay as they are. `--rewrite` shows the result.", *differences]),
         keeps_update=not any(op.phase == "optimizer" for finding in findings for op in culprits(report, finding)),
@@ -34,7 +36,7 @@ def rewrites_for(report: Report, finding: Finding, case: Case) -> set[str]:
         return names
     if not names or involves_float64(report, finding):
         return set()
-    if names & {"forced-xla", "grappler-exponentials", "single-device-loops"}:  # these go by the cause, not by op
+    if names & _BY_CAUSE:
         return names
     ops = culprits(report, finding)
     if "loops" in names:

@@ -46,7 +46,7 @@ def suggest(report: Report, case: Case, verify: bool = False) -> Report:
         # What was verified to keep the numbers goes before what is only expected to.
         ordered = sorted([*edits, *offered], key=lambda each: not (each.verified and each.effect == "same"))
         ordered += [*others, *_advice(report, finding, case, faults, has_fix=bool(ordered or others))]
-        suggestions = tuple(dict.fromkeys(ordered))
+        suggestions = tuple(dict.fromkeys(advice.usable_first(ordered, case.target)))
         findings.append(dataclasses.replace(finding, suggestions=suggestions, notes=(*finding.notes, *notes)))
     return dataclasses.replace(report, findings=tuple(findings), unchecked=(*report.unchecked, *dict.fromkeys(faults)))
 
@@ -55,7 +55,7 @@ def _rank(rewrite: Rewrite) -> int:
     """A plain edit that keeps the numbers, then `enable_rewrites()`, then the rewrites of the model."""
     if rewrite.is_plain and not rewrite.changes_training and not snippets.rebinds_model(rewrite.snippet):
         return 0
-    return 1 if rewrite.snippet == added_line.SNIPPET else 2
+    return 1 if rewrite.snippet == advice.ADDED_LINE else 2
 
 
 def _own_suggestions(report: Report, finding: Finding) -> tuple[list[Suggestion], list[Suggestion]]:

@@ -100,7 +100,7 @@ def _after_grappler(context: RuleContext) -> Iterator[Finding]:
             f"TensorFlow turns {rewrite.pattern} into {first.op}, which cannot run on the {first.device}, "
             f"so {will_raise(context.trace)}",
             nodes,
-            cause=Cause("grappler-rewrite", (first.op, rewrite.pass_name, rewrite.pattern)),
+            cause=Cause("grappler-rewrite", (first.op, rewrite.pass_name, rewrite.pattern, first.placed.op)),
             notes=(
                 *kernel_notes(context.target, [first.kind], first.device, named=(first.op,)),
                 f"Grappler does this after placement, so the log shows {first.placed.op} and looks right",

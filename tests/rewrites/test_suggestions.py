@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from placement_audit import AuditError, advice, audit, rewrites
-from placement_audit.rewrites import added_line, editor, line_edits, snippets
+from placement_audit.rewrites import editor, line_edits, snippets
 from placement_audit.targets import resolve
 from tests.conftest import keras_major
 from tests.rewrites import models
@@ -24,7 +24,7 @@ def pasted(suggestion, model=None):
 
 def of_the_model(found):
     """The suggestions of a finding or a report, but for `enable_rewrites()` and the acceptance of a small fallback."""
-    return [s for s in found.suggestions if s.snippet != added_line.SNIPPET and s != advice.ACCEPT_NEGLIGIBLE]
+    return [s for s in found.suggestions if s.snippet != advice.ADDED_LINE and s != advice.ACCEPT_NEGLIGIBLE]
 
 
 def faults(report):
@@ -58,7 +58,7 @@ def test_under_momentum_the_added_line_and_the_pinned_table_come_first_and_the_o
         ("give the table a dense gradient", True, "changes-training"),
     ]
     first = conflict.suggestions[0]
-    assert (first.snippet, first.verified, first.effect) == (added_line.SNIPPET, True, "same")
+    assert (first.snippet, first.verified, first.effect) == (advice.ADDED_LINE, True, "same")
     assert "a gradient of 800 B" in conflict.suggestions[-1].detail
 
 

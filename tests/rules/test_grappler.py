@@ -39,7 +39,7 @@ def test_what_fails_on_metal_is_what_was_predicted():
 
     real, predicted = outcomes(ON_METAL)
     assert predicted == real
-    assert set().union(*real.values()) >= {"Expm1", "Log1p", "Tile"}
+    assert set().union(*real.values()) >= {"Expm1", "Log1p", "Tile", "BroadcastTo"}
     assert not real["expm1-dead"] and not real["expm1-no-arithmetic"] and not real["log1p-float32"]
 
 

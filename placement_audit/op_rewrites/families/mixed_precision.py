@@ -99,7 +99,7 @@ def fill(op: Op, shape: Tensor, value: Tensor) -> Tensor:
 @op_rewrite(
     "ZerosLike",
     "OnesLike",
-    title="compute a 16-bit {op} with BroadcastTo",
+    title="compute {op} with BroadcastTo in 16 bits",
     growth=_BROADCAST,
     cases=cases_of("x"),
     check=_require_sixteen_bits,

@@ -23,7 +23,7 @@ _MAX_BYTES = 100 * 1024  # of a result that is larger than its inputs: Grappler'
 _MAX_BYTES_AT_RUN_TIME = 10 * 1024 * 1024  # `ConstantFoldingOptions::max_constant_size_in_bytes`
 _READS_SHAPE_ALONE = SHAPE_READERS | {"OnesLike", "ZerosLike"}
 _KEEPS_VALUES = IDENTITIES | RESHAPES | {"Cast", "BroadcastTo", "Tile", "Transpose"}
-_NEUTRAL = {"Add": 0, "AddV2": 0, "Sub": 0, "Mul": 1, "Div": 1, "RealDiv": 1}
+_NEUTRAL = {"Add": 0, "AddV2": 0, "Sub": 0, "Mul": 1, "Div": 1, "RealDiv": 1, "LogicalAnd": 1, "LogicalOr": 0}
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     **dict.fromkeys(ADDS, operator.add),
     "Sub": operator.sub,
@@ -194,7 +194,9 @@ def _simplify_arithmetic(node: Node) -> Sequence[Node] | None:
                 return None
             if keeps_shape(node, other) and is_static(node.outputs[0].shape):
                 shape = new_constant(node, "shape", _INDICES)
-                rewrite(node, spec_like(node.kind, "BroadcastTo"), [kept, (shape, 0)], PASS, "x * ones or x + zeros")
+                dtype = node.outputs[0].dtype
+                pattern = "mask & ones or mask | zeros" if dtype == "bool" else "x * ones or x + zeros"
+                rewrite(node, spec_like(node.kind, "BroadcastTo", dtype), [kept, (shape, 0)], PASS, pattern)
                 return [shape]
     is_float = is_real_or_complex(node.outputs[0].dtype)
     if node.op == "Sub" and number(left) == 0 and keeps_shape(node, right):

@@ -19,10 +19,10 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self._names = 0
 
-    def new_name(self, prefix: str) -> str:
+    def new_name(self, prefix: str, part: str) -> str:
         """`Graph::NewName`: one counter serves the whole graph."""
         self._names += 1
-        return f"{prefix}/_{self._names - 1}"
+        return f"{prefix}/{part}/_{self._names - 1}"
 
     def add(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from placement_audit.ir.graph import Endpoint, Frame, Node, current
@@ -12,9 +13,7 @@ from placement_audit.passes.lower.loop_counts import loop_frame
 
 
 def lower_if(builder: GraphBuilder, node: Node) -> None:
-    def name(part: str) -> str:
-        return builder.new_name(f"{node.name}/{part}")
-
+    name = functools.partial(builder.new_name, node.name)
     call_names = name("then"), name("else")
     callees = node.kind.attrs["then_branch"], node.kind.attrs["else_branch"]
     predicate, *given = map(current, node.inputs)
@@ -40,9 +39,7 @@ def lower_if(builder: GraphBuilder, node: Node) -> None:
 
 
 def lower_case(builder: GraphBuilder, node: Node) -> None:
-    def name(part: str) -> str:
-        return builder.new_name(f"{node.name}/{part}")
-
+    name = functools.partial(builder.new_name, node.name)
     callees = node.kind.attrs["branches"]
     ways = len(callees)
     call_names = [name(f"branch{way}") for way in range(ways)]
@@ -67,12 +64,12 @@ def _join(
     for call, pivot in zip(calls, pivots, strict=True):
         call.controls = [pivot]
     merges = [
-        builder.add(node, builder.new_name(f"{node.name}/{role}"), "Merge", [(c, port) for c in calls], colocate=shared)
+        builder.add(node, builder.new_name(node.name, role), "Merge", [(c, port) for c in calls], colocate=shared)
         for port in range(len(node.outputs))
     ]
     for merge, declared in zip(merges, node.outputs, strict=True):
         merge.outputs = (declared,)
-    name = builder.new_name(f"{node.name}/branch_executed")
+    name = builder.new_name(node.name, "branch_executed")
     done = builder.add(node, name, "Merge", [(pivot, 0) for pivot in pivots], calls, colocate=shared)
     builder.add(node, node.name, "NoOp", controls=[done])
     node.replacement = [(merge, 0) for merge in merges], done
@@ -93,8 +90,7 @@ def _has_fused_rnn(functions: Mapping[str, Function], name: str) -> bool:
 
 
 def lower_while(builder: GraphBuilder, node: Node) -> None:
-    def name(part: str) -> str:
-        return builder.new_name(f"{node.name}/{part}")
+    name = functools.partial(builder.new_name, node.name)
 
     def carry(part: str, op: str, like: Node, inputs: list[Endpoint], frame: Frame, outputs: int = 1) -> Node:
         added = builder.add(node, name(part), op, inputs, outputs=outputs, device=like.requested, frame=frame)

@@ -29,12 +29,12 @@ def inline(builder: GraphBuilder, call: Node) -> None:
     prefix = f"Func/{call.name}"
 
     def identity(role: str, endpoint: Endpoint, controls: list[Node], device: str) -> Node:
-        name = builder.new_name(f"{prefix}/{role}")
+        name = builder.new_name(prefix, role)
         return builder.add(call, name, "Identity", [endpoint], controls, device=device, colocate=(endpoint[0].name,))
 
     gate = []
     if call.controls:
-        gate = [builder.add(call, builder.new_name(f"{prefix}/input_control_node"), "NoOp", controls=call.controls)]
+        gate = [builder.add(call, builder.new_name(prefix, "input_control_node"), "NoOp", controls=call.controls)]
     body = [identity("input", given, gate, device_of(given[0])) for given in map(current, call.inputs)]
     for node, declared in zip(body, function.nodes, strict=False):
         if declared.outputs[0].shape is not None:  # a loop's body may declare a looser shape than it is given
@@ -67,7 +67,7 @@ def inline(builder: GraphBuilder, call: Node) -> None:
 
     outputs = [(identity("output", (body[index], port), [], ""), 0) for _, index, port in function.returns]
     effects = [body[index] for index in function.control_returns] or gate
-    done = builder.add(call, builder.new_name(f"{prefix}/output_control_node"), "NoOp", controls=effects)
+    done = builder.add(call, builder.new_name(prefix, "output_control_node"), "NoOp", controls=effects)
     builder.add(call, call.name, "NoOp", controls=[done])
     call.replacement = outputs, done
 

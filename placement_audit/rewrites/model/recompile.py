@@ -55,20 +55,21 @@ def algorithm(optimizer: Any) -> str:
 
 def snippet(model: Any, **changes: str) -> str:
     """Plain `compile` where it loses nothing and its other arguments can be written down; else `recompile`."""
-    arguments = _written_arguments(model)
+    arguments = _written_arguments(model, keeps_optimizer="optimizer" not in changes)
     if arguments is not None:
         return snippets.call("model.compile", **{"optimizer": "model.optimizer", **arguments, **changes})
     return snippets.on_a_copy(model, snippets.call("model = rewrites.recompile", "model", **changes))
 
 
-def _written_arguments(model: Any) -> dict[str, str] | None:
+def _written_arguments(model: Any, keeps_optimizer: bool) -> dict[str, str] | None:
     given = model_editing.compile_arguments(model)
     optimizer = optimizers.unwrapped(model.optimizer)
     if not given or type(model).compile is not adapter_for(model).api.Model.compile:
         return None
     if optimizer is not model.optimizer or optimizers.steps_taken(optimizer):
         return None
-    if getattr(optimizer, "jit_compile", False) or model_editing.trainability_changed_since_compile(model):
+    is_compiled_apart = keeps_optimizer and getattr(optimizer, "jit_compile", False)  # `compile` cannot turn that off
+    if is_compiled_apart or model_editing.trainability_changed_since_compile(model):
         return None
     written = {}
     for name, value in given.items():
