@@ -103,6 +103,7 @@ def nested(depth):
     return functools.reduce(lambda inner, _: around(inner), range(depth), tf.function(tf.nn.elu))
 
 
+@pytest.mark.thorough
 def test_the_stated_limit_on_nesting_is_the_real_one():
     limit = sys.getrecursionlimit()
     assert audit(nested(200), X, target="metal").fallbacks[0].op_types == ("Elu",)

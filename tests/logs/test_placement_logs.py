@@ -28,6 +28,14 @@ def test_bookkeeping_on_the_cpu_is_no_alarm(kind):
     assert (report.verdict, [finding.code for finding in report.findings]) == ("clean", ["host-work"])
 
 
+def test_counting_words_is_set_up_only_where_a_vocabulary_is_built():
+    counts, stores = executed("UniqueWithCounts", CPU), executed("LookupTableInsertV2", CPU)
+    nodes = "Cumsum Cumsum CPU", "Unique UniqueWithCounts CPU", "Insert LookupTableInsertV2 CPU"
+    traced = placed("iterator _Arg CPU", *nodes) + executed("__inference_adapt_step_3")
+    assert diagnose(counts + stores + step()).verdict == diagnose(traced + step()).verdict == "clean"
+    assert diagnose(counts + step()).verdict == "falls-back"
+
+
 @pytest.mark.parametrize(
     ("nodes", "op_types"),
     [

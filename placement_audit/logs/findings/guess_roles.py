@@ -24,6 +24,7 @@ _SEED_OPS = {"Mul", "AddV2", "Cast", "StridedSlice", "Pack", "ConcatV2"}
 _MASK_OPS = {"Sum", "SelectV2", "AddV2", "Cast", "Max"}
 _NEVER_ON_SHAPES = {"Unpack", "Tile", "Transpose", "Sum", "Neg", "Pad", "SelectV2"}  # within a gradient
 _COUNTER_OPS = {"Add", "AddV2", "Sub", "Cast", "Maximum", "Minimum", "AssignAdd", "AssignAddVariableOp", "SelectV2"}
+_COUNTS_WORDS, _STORES_COUNTS = "UniqueWithCounts", "LookupTableInsertV2"  # as `adapt` builds a vocabulary
 
 
 class PlacedFunction:
@@ -43,6 +44,8 @@ class PlacedFunction:
                 return "fallback" if node_names.is_gradient(node.name) else "unknown"
             return "compute"
         if op_kinds.is_host_work(node.op) or self._is_pipeline or _SETUP_SCOPE.search(node.name):
+            return "host-work"
+        if self._builds_vocabulary:
             return "host-work"
         if self._has_fused_rnn and _UNTAKEN_BRANCH.search(node.name):
             return "unknown"  # Keras 2 places the loop beside the fused kernel, and the mask chooses between them
@@ -93,6 +96,11 @@ class PlacedFunction:
         return not self._placement.function and self._placement.is_mapped_on_cpu
 
     @cached_property
+    def _builds_vocabulary(self) -> bool:
+        has_ops = {_COUNTS_WORDS, _STORES_COUNTS} <= {node.op for node in self._nodes}
+        return has_ops and not any(node_names.is_gradient(node.name) for node in self._nodes)
+
+    @cached_property
     def _has_fused_rnn(self) -> bool:
         return any(op_facts.is_fused_rnn(node.op) for node in self._nodes)
 
@@ -138,6 +146,8 @@ def eager_role(executed: Executed, executions: Counter[Executed], has_step: bool
     if executed.device != "CPU":
         return "compute"
     if op_kinds.is_host_work(op) or op_kinds.is_initializer(op):
+        return "host-work"
+    if op == _COUNTS_WORDS and executions[Executed(_STORES_COUNTS, "CPU")]:
         return "host-work"
     if not op_kinds.is_general(op):
         return "fallback"
