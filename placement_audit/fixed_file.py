@@ -92,7 +92,9 @@ def _check_loaded(result: Fixed, loaded: Any) -> None:
     keras, reaudit = adapter_for(loaded), result._reaudit  # noqa: SLF001  (it is private from users alone)
     if reaudit is not None and keras.is_compiled(loaded) == keras.is_compiled(result.model):
         for finding in reaudit(loaded).findings:
-            if (finding.severity == "error" or finding.code == "cpu-fallback") and is_new(finding, result.report):
+            is_wrong = finding.consequence == "wrong-numbers"  # as when Keras forgets use_cudnn=False
+            is_harm = is_wrong or finding.severity == "error" or finding.code == "cpu-fallback"
+            if is_harm and is_new(finding, result.report):
                 raise AuditError(
                     f"The fix does not survive saving and loading ({finding.message}), so nothing was written."
                 )

@@ -67,16 +67,17 @@ IGNORED_MASK = Defect(
         sources=('Apple Developer Forums, "TensorFlow is slow after upgrading to Sonoma"',),
     ),
     fixes=(
+        REWRITE,  # before the smaller edit, which a saved model loses
         Fix(
             "no-fused-kernel",
             "pass use_cudnn=False to the layer",
             "keras.layers.LSTM(units, use_cudnn=False)  # or GRU",
-            _RUNS_AS_LOOP,
+            f"{_RUNS_AS_LOOP} Keras does not save this argument: a loaded model ignores its mask again.",
             keras=3,
             arguments={"use_cudnn": "False"},
+            layer_classes=("LSTM", "GRU"),
             run=functools.partial(_masked, make_layer=_without_cudnn),
         ),
-        REWRITE,
         Fix(
             "from-cell",
             "build the layer from its cell, which has no fused kernel",

@@ -88,6 +88,7 @@ class Fix:
     keras: int | None = None  # the major release of Keras that it is for
     same_numbers: bool = True  # the model then computes what it would on the CPU, up to rounding
     arguments: Mapping[str, str] = field(default_factory=dict, hash=False)  # of the layer, as source code
+    layer_classes: tuple[str, ...] = ()  # those that take these arguments
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
     grappler: Mapping[str, bool] = field(default_factory=dict, hash=False)
     rewrite: bool = False

@@ -45,6 +45,7 @@ BATCHNORM_RANK_5 = Defect(
             "Its weights still fit. Keras 3 never fuses it.",
             keras=2,
             arguments={"fused": "False"},
+            layer_classes=("BatchNormalization",),
             run=functools.partial(_normalize_volume, fused=False),
         ),
         REWRITE,

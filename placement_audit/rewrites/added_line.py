@@ -5,6 +5,7 @@ from __future__ import annotations
 from placement_audit import advice
 from placement_audit.op_rewrites import coverage
 from placement_audit.op_rewrites.families.loops import MAX_STEPS
+from placement_audit.op_rewrites.families.spectral import SPLIT_OPS
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites.rewrite import Case, Rewrite, culprits, involves_float64
 
@@ -43,5 +44,7 @@ def rewrites_for(report: Report, finding: Finding, case: Case) -> set[str]:
         if any(op.repeats is None or op.repeats > MAX_STEPS for op in ops):
             return set()
         ops = [op for op in ops if op.dtype != "variant" and "TensorList" not in op.op]  # these go with the loop
+    if "complex-numbers" in names:
+        ops = [op for op in ops if op.dtype != "complex64" or op.op not in SPLIT_OPS]
     left = {op.op for op in ops}.intersection(finding.op_types)
     return names if len(coverage.fixable(left, case.target)) == len(left) else set()

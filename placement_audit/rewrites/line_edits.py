@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import linecache
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from placement_audit import defects
 from placement_audit.codes import kind_of
@@ -18,6 +18,7 @@ from placement_audit.rewrites.ops.keras3_layers import multiplies_matrices_for_s
 from placement_audit.rewrites.rewrite import Case, involves_float64
 
 _SCORES = {"return_attention_scores": "True"}
+_WRAPPERS = ("Bidirectional", "TimeDistributed")
 _Edit = Callable[[str, str], str | None]  # takes a line and the layer's class; None if the line does not show the call
 
 
@@ -39,9 +40,8 @@ def on_the_users_line(report: Report, finding: Finding, suggestion: Suggestion) 
     """A defect's fix that is one argument of a layer, shown on the user's line in place of an example."""
     if finding.cause is None or finding.cause.kind != "defect":
         return suggestion
-    fixes = defects.by_name(finding.cause.details[0]).fixes
-    arguments = next((fix.arguments for fix in fixes if fix.title == suggestion.title), {})
-    code = arguments and _edited_lines(report, finding, lambda line, cls: with_arguments(line, cls, arguments))
+    fix = next((fix for fix in defects.by_name(finding.cause.details[0]).fixes if fix.title == suggestion.title), None)
+    code = fix and _edited_lines(report, finding, _passing(fix.arguments, fix.layer_classes))
     return dataclasses.replace(suggestion, snippet=code) if code else suggestion
 
 
@@ -60,7 +60,7 @@ def _recurrent(report: Report, finding: Finding, case: Case) -> Iterator[Suggest
     layers = named_layers(case.model)
     first, *rest = (recurrent.harmless_arguments(layers.get(label), case) for label in finding.layers)
     arguments = {name: snippets.literal(value) for name, value in first.items()}
-    code = arguments and _edited_lines(report, finding, lambda line, cls: with_arguments(line, cls, arguments))
+    code = arguments and _edited_lines(report, finding, _passing(arguments, ("LSTM", "GRU")))
     if code and all(other == first for other in rest):
         yield Suggestion(f"pass {_written(arguments)}, which brings the fused kernel back", code)
 
@@ -81,18 +81,35 @@ def _edited_lines(report: Report, finding: Finding, edit: _Edit) -> str | None:
     return "\n".join(blocks) or None
 
 
-def with_arguments(line: str, class_name: str, arguments: Mapping[str, str]) -> str | None:
-    """The line with these keyword arguments in its one call of the class. None if it has no such call, or several."""
+def _passing(arguments: Mapping[str, str], takers: Collection[str]) -> _Edit:
+    return lambda line, class_name: with_arguments(line, class_name, arguments, takers)
+
+
+def with_arguments(line: str, class_name: str, arguments: Mapping[str, str], takers: Collection[str]) -> str | None:
+    """The line with these keyword arguments in its one call of the class or, for a wrapper, in the layers within.
+
+    None if it has no such call or several, or if the layer's class is not among the `takers` of these arguments.
+    """
     for name, value in arguments.items():
-        found = [call for call in _calls(line) if _constructs(call, class_name)]
+        found = [call for call in _calls(line) if _class_of(call) == class_name]
         if len(found) != 1:
             return None
-        line = _with_keyword(line, found[0], name, value)
-    return line
+        layers = _wrapped(found[0]) if class_name in _WRAPPERS else [*found]
+        calls = [layer for layer in layers if isinstance(layer, ast.Call) and _class_of(layer) in takers]
+        if not calls or len(calls) < len(layers):
+            return None
+        for call in sorted(calls, key=lambda call: -call.col_offset):  # an edit moves what is to its right
+            line = _with_keyword(line, call, name, value)
+    return line if arguments else None
+
+
+def _wrapped(call: ast.Call) -> list[ast.expr]:
+    named = [keyword.value for keyword in call.keywords if keyword.arg in ("layer", "backward_layer")]
+    return [*call.args[:1], *named]
 
 
 def _asking_for_scores(line: str, class_name: str) -> str | None:
-    found = [call for call in _calls(line) if isinstance(call.func, ast.Call) and _constructs(call.func, class_name)]
+    found = [call for call in _calls(line) if isinstance(call.func, ast.Call) and _class_of(call.func) == class_name]
     if len(found) != 1 or any(keyword.arg in _SCORES for keyword in found[0].keywords):
         return None
     end = found[0].end_col_offset or 0
@@ -106,8 +123,8 @@ def _calls(line: str) -> list[ast.Call]:
         return []
 
 
-def _constructs(call: ast.Call, class_name: str) -> bool:
-    return getattr(call.func, "attr", getattr(call.func, "id", None)) == class_name
+def _class_of(call: ast.Call) -> str | None:
+    return getattr(call.func, "attr", getattr(call.func, "id", None))
 
 
 def _with_keyword(line: str, call: ast.Call, name: str, value: str) -> str:

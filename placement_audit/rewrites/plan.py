@@ -127,6 +127,7 @@ def _advice(report: Report, finding: Finding, case: Case, faults: list[str], has
         found.append(advice.INTO_THE_PIPELINE)
     if CODES[finding.code].fixable:
         found += case_advice.upgrade(report, finding, case.target)
-    if CODES[finding.code].fixable and not (has_fix or found):
+    is_explanation = finding.code == "slow-recurrent" and any(kind_of(f.cause) == "rnn-loop" for f in report.findings)
+    if CODES[finding.code].fixable and not (has_fix or found or is_explanation):  # the loop's fallback has the help
         found.append(advice.RUN_ON_CPU if finding.severity == "error" else advice.MEASURE)
     return found

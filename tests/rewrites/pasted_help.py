@@ -19,8 +19,10 @@ from placement_audit.op_rewrites import gate
 from placement_audit.rewrites.verify.round_trip import load_back
 from placement_audit.rewrites.verify.verifier import remains
 from tests.standin import Case
+from tests.standin.zoo.parts import CASES
 
 MARK = "@result "
+LINE_EDIT = re.compile(r"# in place of (.+):(\d+)\n(.+)")
 
 
 def first_help(report):
@@ -48,35 +50,56 @@ def as_a_mac_with_no_gpu():
         yield
 
 
-def run(name, paste):
-    machine = contextlib.nullcontext() if paste else as_a_mac_with_no_gpu()
-    with machine, Case(f"tests.standin.zoo:{name}").built() as (model, inputs):
-        if not hasattr(model, "fit"):
+@contextlib.contextmanager
+def with_edited_lines(snippet):
+    """The zoo as it would be if the snippet's lines stood in place of those that it names."""
+    edits = LINE_EDIT.findall(snippet)
+    (path,) = {path for path, _, _ in edits}
+    lines = Path(path).read_text().splitlines()
+    for _, number, edited in edits:
+        old = lines[int(number) - 1]
+        lines[int(number) - 1] = old.replace(old.strip(), edited)
+    with mock.patch.dict(CASES, clear=True):
+        exec(compile("\n".join(lines), path, "exec"), {"__name__": "edited_zoo"})
+        yield
+
+
+def outcome(model, inputs):
+    try:
+        return {"numbers": script(model, inputs)}
+    except Exception as error:
+        return {"raised": f"{type(error).__name__}: {error}"[:300]}
+
+
+def original(case):
+    with as_a_mac_with_no_gpu(), case.built() as (model, inputs):
+        return outcome(model, inputs)
+
+
+def pasted(case):
+    with contextlib.ExitStack() as stack:
+        model, inputs = stack.enter_context(case.built())
+        finding, suggestion = first_help(audit(model, *inputs)) if hasattr(model, "fit") else (None, None)
+        if finding is None:
             return None
-        result = {}
-        if paste:
-            finding, suggestion = first_help(audit(model, *inputs))
-            if finding is None:
-                return None
-            result = {"finding": finding.message, "help": suggestion.title, "effect": suggestion.effect}
-            # An edit of the user's line is tested where there is such a line, and some advice has no code.
-            if suggestion.snippet.startswith("#") or not re.search("model|enable_rewrites|environ", suggestion.snippet):
-                return {**result, "pasted": False}
+        result = {"finding": finding.message, "help": suggestion.title, "effect": suggestion.effect}
+        if LINE_EDIT.match(suggestion.snippet):
+            stack.enter_context(with_edited_lines(suggestion.snippet))
+            model, inputs = stack.enter_context(case.built())
+        elif not suggestion.snippet.startswith("#") and re.search("model|enable_rewrites|environ", suggestion.snippet):
             names = {"model": model}
             exec(suggestion.snippet, names)
             model = names["model"]
-            result |= {"pasted": True, "remains": remains(finding, audit(model, *inputs))}
-        try:
-            return {**result, "numbers": script(model, inputs)}
-        except Exception as error:
-            return {**result, "raised": f"{type(error).__name__}: {error}"[:300]}
+        else:  # advice with no code, or with an example
+            return {**result, "pasted": False}
+        return {**result, "pasted": True, "remains": remains(finding, audit(model, *inputs)), **outcome(model, inputs)}
 
 
 def main(form, *names):
     for name in names:
         environment = dict(os.environ)
         try:
-            result = run(name, paste=form == "pasted")
+            result = {"original": original, "pasted": pasted}[form](Case(f"tests.standin.zoo:{name}"))
         except AuditError:  # Keras itself refuses the model on a Mac
             result = None
         if handle := gate.enabled():

@@ -249,3 +249,16 @@ class TestSaving:
         ops = json.loads(child.stdout.splitlines()[-1])
         assert "Tanh" in ops
         assert "Elu" not in ops
+
+
+@pytest.mark.keras3
+@pytest.mark.once
+def test_a_file_that_would_compute_wrong_numbers_once_loaded_is_not_written(tmp_path):
+    """Keras does not save `use_cudnn`, which alone keeps this layer from the kernel that ignores its mask."""
+    stack = [layers.Embedding(9, 2, mask_zero=True), layers.GRU(2, use_cudnn=False)]
+    result = fix(keras.Sequential([keras.Input([3], dtype="int32"), *stack]), target="metal")
+    assert not result.report.wrong_numbers
+    assert not any("no fix" in each.title for finding in result.report.findings for each in finding.suggestions)
+    with pytest.raises(AuditError, match=r"does not survive saving and loading .*ignores the mask"):
+        save_fixed(result, tmp_path / "fixed.keras")
+    assert not list(tmp_path.iterdir())

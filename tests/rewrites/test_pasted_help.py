@@ -37,8 +37,11 @@ def complaint(pasted, original):
 
 @pytest.mark.parametrize(
     "names",
-    [pytest.param(["elu_mlp"], marks=pytest.mark.once), pytest.param(EVERY_MODEL, marks=pytest.mark.slow)],
-    ids=["one", "all"],
+    [
+        pytest.param(["attention", "masked_bidirectional_gru"], marks=pytest.mark.once),
+        pytest.param(EVERY_MODEL, marks=pytest.mark.slow),
+    ],
+    ids=["two", "all"],
 )
 def test_the_first_snippet_is_safe_to_paste(names):
     on_gpu = results(StandIn(plugin_faults=True).python("-m", MODULE, "pasted", *names, timeout=7200))

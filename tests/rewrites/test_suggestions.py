@@ -203,7 +203,24 @@ def test_the_first_help_is_an_edit_of_the_users_own_line(line, edited, tmp_path)
     ],
 )
 def test_a_line_is_edited_only_where_its_call_is_plain_to_see(line, edited):
-    assert line_edits.with_arguments(line, "LSTM", {"unroll": "False"}) == edited
+    assert line_edits.with_arguments(line, "LSTM", {"unroll": "False"}, ["LSTM"]) == edited
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "edited"),
+    [
+        ("Bidirectional", "Bidirectional(GRU(4), name=f())", "Bidirectional(GRU(4, a=1), name=f())"),
+        (
+            "Bidirectional",
+            "Bidirectional(layer=GRU(4), backward_layer=LSTM())",
+            "Bidirectional(layer=GRU(4, a=1), backward_layer=LSTM(a=1))",
+        ),
+        ("Bidirectional", "Bidirectional(forward, backward_layer=GRU(4))", None),
+        ("Encoder", "Encoder(GRU(4))", None),
+    ],
+)
+def test_an_argument_goes_only_to_a_layer_that_takes_it(kind, line, edited):
+    assert line_edits.with_arguments(line, kind, {"a": "1"}, ["LSTM", "GRU"]) == edited
 
 
 @pytest.mark.once

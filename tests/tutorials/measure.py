@@ -8,6 +8,7 @@ import contextlib
 import json
 import sys
 
+from placement_audit.advice import ADDED_LINE
 from tests.tutorials import generative, sequences, tabular, vision  # noqa: F401
 from tests.tutorials.parts import MODELS, keras
 
@@ -22,6 +23,11 @@ def losses_of(model, x, y):
     return losses
 
 
+def offers_the_line(finding):
+    """A lost fused kernel is shown inside the fallback that it causes, with that one's help."""
+    return finding.code == "slow-recurrent" or any(each.snippet == ADDED_LINE for each in finding.suggestions)
+
+
 def measure(name, rewritten):
     import placement_audit
 
@@ -32,12 +38,14 @@ def measure(name, rewritten):
     with placement_audit.enable_rewrites() if rewritten else contextlib.nullcontext() as rewrites:
         losses = losses_of(model, x, y)
         report = placement_audit.audit(model, x, y, batch_size=BATCH_SIZE)
+    to_fix = [finding for finding in report.findings if finding.consequence and finding.severity != "note"]
     return {
         "name": name,
         "losses": losses,
         "sixteen_bits": keras.mixed_precision.global_policy().compute_dtype != "float32",
         "verdict": report.verdict,
-        "left": [finding.message for finding in report.findings if finding.consequence and finding.severity != "note"],
+        "left": [finding.message for finding in to_fix],
+        "not_offered": [finding.message for finding in to_fix if not offers_the_line(finding)],
         "wrong_numbers": len(report.wrong_numbers),
         "refused": [f"{change.op}: {change.reason}" for change in rewrites.refused] if rewritten else [],
     }

@@ -22,7 +22,7 @@ def by_name(result):
 
 
 def left_off_the_gpu(names):
-    """Check that each model needs the line and gets the CPU's losses with it. Returns those that are not clean."""
+    """Check that each model needs the line, is told so, and gets the CPU's losses with it. Returns the unclean ones."""
     command = [sys.executable, *MEASURE, "plain", *names]
     plain = by_name(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
     rewritten = by_name(StandIn(plugin_faults=True).python(*MEASURE, "rewritten", *names, timeout=3600))
@@ -31,6 +31,8 @@ def left_off_the_gpu(names):
         tolerance = 0.02 if plain[name]["sixteen_bits"] else 0.001
         assert rewritten[name]["losses"] == pytest.approx(plain[name]["losses"], rel=tolerance), name
         assert not rewritten[name]["wrong_numbers"], name
+    fixed = [name for name in names if rewritten[name]["verdict"] == "clean"]
+    assert {name: plain[name]["not_offered"] for name in fixed if plain[name]["not_offered"]} == {}
     return {name: row["left"] for name, row in rewritten.items() if row["verdict"] != "clean"}
 
 

@@ -87,7 +87,7 @@ _FORMULAS: Mapping[str, Callable[..., Any]] = {
     "Exp": lambda z: Pair(tf.exp(z.real) * tf.cos(z.imag), tf.exp(z.real) * tf.sin(z.imag)),
 }
 _MATRIX_PRODUCTS = ("MatMul", "BatchMatMulV2")
-_SUPPORTED = frozenset({*_FORMULAS, *_LINEAR, *SHAPE_READERS, *_TRANSFORMS, *_MATRIX_PRODUCTS, "Cast", "Const"})
+SPLIT_OPS = frozenset({*_FORMULAS, *_LINEAR, *SHAPE_READERS, *_TRANSFORMS, *_MATRIX_PRODUCTS, "Cast", "Const"})
 
 
 def _fourier(op_type: str, x: Any, lengths: Tensor = None) -> Any:
@@ -192,7 +192,7 @@ def split_complex_numbers(body: Body) -> None:
     parts: dict[str, list[str]] = {}
     for node in nodes:
         op = body.op(node)
-        if node.op not in _SUPPORTED or op.attrs.get("DstT") in ("complex128", "bool"):
+        if node.op not in SPLIT_OPS or op.attrs.get("DstT") in ("complex128", "bool"):
             raise Refusal(f"a complex tensor reaches {node.op}")
         inputs = [part for reference in body.inputs(node) for part in parts.get(reference, [reference])]
         lists = {argument.name for argument in op_def(node.op).input_arg if is_list(argument)}
