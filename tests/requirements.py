@@ -87,7 +87,7 @@ def _optional_module_behind(error):
     while error is not None:
         if isinstance(error, ModuleNotFoundError) and (name := (error.name or "").split(".")[0]) in OPTIONAL:
             return name
-        error = error.__cause__
+        error = error.__cause__ or error.__context__
     return None
 
 

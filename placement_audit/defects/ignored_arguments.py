@@ -70,7 +70,7 @@ IGNORED_MASK = Defect(
         REWRITE,  # before the smaller edit, which a saved model loses
         Fix(
             "no-fused-kernel",
-            "pass use_cudnn=False to the layer",
+            "pass use_cudnn=False to the layer, which holds until the model is saved",
             "keras.layers.LSTM(units, use_cudnn=False)  # or GRU",
             f"{_RUNS_AS_LOOP} Keras does not save this argument: a loaded model ignores its mask again.",
             keras=3,

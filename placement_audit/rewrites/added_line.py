@@ -45,6 +45,6 @@ def rewrites_for(report: Report, finding: Finding, case: Case) -> set[str]:
             return set()
         ops = [op for op in ops if op.dtype != "variant" and "TensorList" not in op.op]  # these go with the loop
     if "complex-numbers" in names:
-        ops = [op for op in ops if op.dtype != "complex64" or op.op not in SPLIT_OPS]
+        ops = [op for op in ops if not (op.op in SPLIT_OPS and (op.dtype == "complex64" or op.op == "Cast"))]
     left = {op.op for op in ops}.intersection(finding.op_types)
     return names if len(coverage.fixable(left, case.target)) == len(left) else set()

@@ -75,7 +75,7 @@ def test_an_op_that_grappler_brings_in_needs_a_kernel_like_any_other():
     graph = function(lambda g, x: g.op("Sub", g.op("Exp", x), g.constant(1.0), name="sub"))
     (finding,) = graph.report().findings
     assert (finding.code, finding.op_types, finding.ops) == ("missing-kernel", ("Expm1",), ("sub",))
-    assert finding.cause == Cause("grappler-rewrite", ("Expm1", "arithmetic_optimization", "exp(x) - 1"))
+    assert finding.cause == Cause("grappler-rewrite", ("Expm1", "arithmetic_optimization", "exp(x) - 1", "Sub"))
     assert graph.report("cuda").verdict == "clean"
 
 

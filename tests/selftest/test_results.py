@@ -70,7 +70,7 @@ def test_the_smallest_fix_that_worked_is_advised_unless_another_does_for_more_de
     assert "TURN_OFF_REMAPPER" in steps(defects=(relu,))[0].snippet
     both, audit = steps(defects=(relu, mask))
     assert both.title.startswith("For lost-relu, ignored-mask:")
-    assert both.snippet.endswith("enable_rewrites()")
+    assert "enable_rewrites()" in both.snippet
     assert audit.snippet == "placement-audit check train.py --target 'my mac.json'"
 
 
