@@ -88,8 +88,8 @@ STATELESS_INTEGERS = Defect(
         ),
     ),
     fixes=(
+        REWRITE,  # first, since the call is mostly in one of Keras's own layers
         on_cpu("values = tf.random.stateless_uniform(shape, seed, low, high, tf.int32)", _random_integers),
-        REWRITE,
         Fix(
             "from-floats",
             "draw floats, and round them down",

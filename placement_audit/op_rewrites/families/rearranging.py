@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from placement_audit.op_rewrites.axes import Size, elements_of, larger, product, sizes, slice_axis, stack, windows
 from placement_audit.op_rewrites.cases import Case, Draw
 from placement_audit.op_rewrites.lazy import Tensor, np, tf
-from placement_audit.op_rewrites.op import Op, Refusal
+from placement_audit.op_rewrites.op import Op, Refusal, is_known
 from placement_audit.op_rewrites.records import Growth, op_rewrite
 
 MAX_RANK = 8  # of the plugin's Pad and Slice
@@ -56,14 +56,18 @@ def unpack(op: Op, x: Tensor) -> list[Tensor]:
 def _reverse_case(draw: Draw) -> Case:
     shape = draw.shape()
     axes = [axis - draw.choice(0, len(shape)) for axis in range(len(shape)) if draw.flag()]
-    return Case({"tensor": draw.floats(shape), "axis": np.array(axes, "int32")})
+    return Case({"tensor": draw.floats(shape), "axis": np.array(axes, "int32")}, fed=draw.choice((), ("axis",)))
 
 
 @op_rewrite(
     "ReverseV2", title="reverse with a strided slice", growth=Growth("none", "the same", "1"), cases=_reverse_case
 )
-def reverse(op: Op, x: Tensor, _: Tensor) -> Tensor:
+def reverse(op: Op, x: Tensor, given: Tensor) -> Tensor:
     rank = len(op.dims("tensor"))
+    if not is_known(op.inputs["axis"][0].value):  # as in the gradient of Keras 2's backward LSTM
+        is_named = tf.equal(tf.cast(given, tf.int32)[:, None] % max(rank, 1), tf.range(rank))
+        strides, whole = 1 - 2 * tf.reduce_sum(tf.cast(is_named, tf.int32), 0), 2**rank - 1
+        return tf.strided_slice(x, [0] * rank, [0] * rank, strides, whole, whole) if rank else x
     axes = {axis % rank for axis in op.constant("axis")}
     return x[tuple(slice(None, None, -1 if axis in axes else None) for axis in range(rank))] if axes else x
 

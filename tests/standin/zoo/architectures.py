@@ -42,7 +42,7 @@ stack("einsum_dense", SERIES, lambda: [layers.EinsumDense("abc,cde->abde", (12, 
 stack("time_distributed", SERIES, lambda: [layers.TimeDistributed(layers.Dense(4))])
 stack("reshaping", ROWS, lambda: [layers.Dense(4), layers.RepeatVector(3), layers.Permute((2, 1))])
 stack("exp_minus_one", ROWS, lambda: [layers.Dense(4), layers.Lambda(lambda x: tf.exp(x) - 1)])
-stack("cumsum", SERIES, lambda: [layers.Dense(4), layers.Lambda(lambda x: tf.cumsum(tf.sin(x), 1))])
+stack("cumsum", SERIES, lambda: [layers.Dense(4), layers.Lambda(lambda x: tf.cumsum(tf.sin(x), 1))], "adam")
 stack("spectrum", SERIES, lambda: [layers.Dense(8), layers.Lambda(lambda x: tf.abs(tf.signal.rfft(x)))])
 
 stack("batch_norm", IMAGES, lambda: [layers.Conv2D(4, 3), layers.BatchNormalization()])
