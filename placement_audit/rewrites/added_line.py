@@ -43,8 +43,8 @@ def rewrites_for(report: Report, finding: Finding, case: Case) -> set[str]:
     if "loops" in names:
         if any(op.repeats is None or op.repeats > MAX_STEPS for op in ops):
             return set()
-        # These go with the loop: its lists, and the work on shapes that it repeats.
-        ops = [op for op in ops if op.dtype not in ("variant", "int32") and "TensorList" not in op.op]
+        # These go with the loop: its lists, and the work on shapes and masks that it repeats.
+        ops = [op for op in ops if op.dtype not in ("variant", "int32", "bool") and "TensorList" not in op.op]
     if "complex-numbers" in names:
         ops = [op for op in ops if not (op.op in SPLIT_OPS and (op.dtype == "complex64" or op.op == "Cast"))]
     left = {op.op for op in ops}.intersection(finding.op_types)
