@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placement_audit import files
+from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 
 if TYPE_CHECKING:
@@ -59,14 +60,14 @@ def _first_cause(error: BaseException) -> BaseException:
     return error
 
 
-def loads_uncompiled(model: Any) -> bool:
+def loads_uncompiled(model: Model) -> bool:
     """Whether this Keras loads the model's file only with `compile=False`."""
     from placement_audit.rewrites.verify import round_trip
 
     return round_trip.loads_uncompiled(model)
 
 
-def _stored_values(model: Any) -> list[bytes]:
+def _stored_values(model: Model) -> list[bytes]:
     """The weights as a file holds them, which for LoRA is merged into the kernels."""
     import numpy as np
 

@@ -11,6 +11,7 @@ from placement_audit.compat import model_editing, optimizers
 from placement_audit.compat.classes import is_a
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import named_layers
+from placement_audit.compat.types import Model, Optimizer
 from placement_audit.compat.variables import variables_of
 from placement_audit.errors import AuditError
 from placement_audit.rewrites.model.copy import copy_model
@@ -58,7 +59,7 @@ class ModelEditor:
         mappings = (self._mapping(weight) for weight in variables_of(self.model))
         return [(positions.get(id(mapping.old)), mapping.transform) for mapping in mappings]
 
-    def use_optimizer(self, optimizer: Any, *, keep_slots: bool) -> None:
+    def use_optimizer(self, optimizer: Optimizer, *, keep_slots: bool) -> None:
         """Compile with `optimizer`. It keeps the loss scale and, if asked, the old one's slots and step count."""
         old = self.model.optimizer
         model_editing.amend_compilation(self.model, optimizer=optimizer)
@@ -96,7 +97,7 @@ class ModelEditor:
                     slot.assign(mapping.transform(state[name].numpy()))
 
 
-def edited(model: Any, edit: Callable[[ModelEditor], None], convert: Transform = unchanged) -> Any:
+def edited(model: Model, edit: Callable[[ModelEditor], None], convert: Transform = unchanged) -> Any:
     """A copy of the model with the edit made. `convert` is applied to plain values while copying."""
     editor = ModelEditor(model, convert)
     edit(editor)
@@ -117,7 +118,7 @@ def finished_editors() -> Iterator[list[ModelEditor]]:
         _finished.reset(token)
 
 
-def find_layers(model: Any, labels: Iterable[str]) -> list[Any]:
+def find_layers(model: Model, labels: Iterable[str]) -> list[Any]:
     """The layers that a report calls by these labels, at any depth. The model's own name stands for the model."""
     known = {model.name: model, **named_layers(model)}
     wanted = [labels] if isinstance(labels, str) else list(labels)

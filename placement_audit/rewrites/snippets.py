@@ -10,6 +10,7 @@ from typing import Any
 from placement_audit.compat.classes import is_a
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import children
+from placement_audit.compat.types import Model
 from placement_audit.report.phrases import join_truncated, printable
 
 _WIDTH = 100
@@ -37,13 +38,13 @@ def call(function: str, *arguments: str, **keywords: str) -> str:
     return f"{function}(\n" + "".join(_folded(part) + ",\n" for part in parts) + ")"
 
 
-def rewrite_call(function: str, model: Any, *arguments: Any, **keywords: Any) -> str:
+def rewrite_call(function: str, model: Model, *arguments: Any, **keywords: Any) -> str:
     """A snippet that replaces `model` by what a function of this package makes of it."""
     written = {name: literal(value) for name, value in keywords.items()}
     return on_a_copy(model, call(f"model = rewrites.{function}", "model", *map(literal, arguments), **written))
 
 
-def on_a_copy(model: Any, statement: str) -> str:
+def on_a_copy(model: Model, statement: str) -> str:
     """A statement that rebinds `model` to a copy, with a comment on the references that go stale."""
     inner = [literal(layer.name) for layer in children(model) if is_a(layer, "Model")]
     named = f", such as the inner model {join_truncated(inner, 3)}," if inner else ""
@@ -63,7 +64,7 @@ def rebinds_model(snippet: str) -> bool:
     return any(name.id == "model" and isinstance(name.ctx, ast.Store) for name in names)
 
 
-def import_keras(model: Any) -> str:
+def import_keras(model: Model) -> str:
     return "import keras" if adapter_for(model).api.__name__ == "keras" else "import tf_keras as keras"
 
 

@@ -13,6 +13,7 @@ from placement_audit.compat.layers import LayerIndex
 from placement_audit.compat.op_defs import shape_of
 from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, obstacles_to_fusing
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import ConcreteFunction, Model
 from placement_audit.compat.variables import (
     handle_of,
     is_variable,
@@ -36,7 +37,7 @@ from placement_audit.tracing.session import Capture
 
 def describe_trace(
     capture: Capture,
-    concrete: Any,
+    concrete: ConcreteFunction,
     subject: str,
     step: Step | Literal["call"],
     given: Sequence[Any],
@@ -137,7 +138,7 @@ def _recurrent(index: LayerIndex) -> dict[str, RecurrentLayer]:
     return found
 
 
-def _sequence_length(model: Any, given: Sequence[Any]) -> int | None:
+def _sequence_length(model: Model, given: Sequence[Any]) -> int | None:
     """What the model's inputs declare for the dimension after the batch, where the data leaves that unknown."""
     keras = keras_of(model)
     declared = tf.nest.flatten(keras.inputs_and_outputs(model)[0]) if keras else []
@@ -150,7 +151,7 @@ def _sequence_length(model: Any, given: Sequence[Any]) -> int | None:
     return None
 
 
-def _loss_name(model: Any) -> str | None:
+def _loss_name(model: Model) -> str | None:
     loss = getattr(model, "loss", None)
     if isinstance(loss, str):
         return loss
@@ -159,7 +160,7 @@ def _loss_name(model: Any) -> str | None:
 
 def _arguments(
     capture: Capture,
-    concrete: Any,
+    concrete: ConcreteFunction,
     entry: Function,
     given: Sequence[Any],
     owners: dict[int, str | None],

@@ -12,6 +12,7 @@ from placement_audit.compat import graphs, op_defs
 from placement_audit.compat.op_defs import ATTR_READERS, argument_dtypes, dtype_name
 from placement_audit.compat.runtime_functions import graph_shapes, name_in_graph
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import ConcreteFunction
 from placement_audit.ir.trace import BodyNode, Function, OpSpec, Origin, Shape, TensorType
 
 OriginLookup = Callable[[Any], Callable[[str], Origin]]  # graph -> op name -> origin
@@ -36,7 +37,7 @@ class _Signature(NamedTuple):
     output_args: tuple[str, ...]
 
 
-def read_functions(concrete: Any, origins: OriginLookup) -> tuple[str, dict[str, Function]]:
+def read_functions(concrete: ConcreteFunction, origins: OriginLookup) -> tuple[str, dict[str, Function]]:
     """The name of a concrete function, and by name every function that it can reach."""
     entry = concrete.function_def
     library = dict(graphs.functions_under(concrete.graph))

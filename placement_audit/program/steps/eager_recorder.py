@@ -21,6 +21,7 @@ from placement_audit.compat.eager import is_eager_tensor
 from placement_audit.compat.keras import Keras, adapter_for
 from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer, Optimizer
 from placement_audit.compat.variables import is_variable
 from placement_audit.errors import AuditError
 from placement_audit.hooks import layer_lines
@@ -121,7 +122,7 @@ class EagerRecorder:
         result = run(arguments)  # first, since the fast path may refuse, and then the op comes again
         return self._recorded(self._entry("op", None, op, (), encoded(arguments)), lambda: result)
 
-    def _layer(self, original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, original: Any, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, layer, *args, **kwargs)
         if state.is_auditing and not layer.built:
             state.met_unbuilt_layer = True
@@ -174,7 +175,7 @@ class EagerRecorder:
         given: Any = ((), {}) if method == "__exit__" else encoded((args, kwargs))
         return self._recorded(self._entry("tape", id(tape), method, *given), run)
 
-    def _update(self, method: str, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _update(self, method: str, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if not is_program_code():
             return original(optimizer, *args, **kwargs)
         args, kwargs = tf.nest.map_structure(lambda x: list(x) if isinstance(x, Iterator) else x, (args, kwargs))
@@ -247,7 +248,7 @@ class EagerRecorder:
             self._session.loops.saw_step(Novelty.NEW)
 
 
-def _prepares_data(layer: Any) -> bool:
+def _prepares_data(layer: Layer) -> bool:
     """Whether it is a preprocessing layer, or a model of nothing else. Calling one on the data is no step."""
     parts = [part for part in layers.descendants(layer) if not is_a(part, "Model", "InputLayer")]
     return bool(parts) and all(".preprocessing." in type(part).__module__ for part in parts)

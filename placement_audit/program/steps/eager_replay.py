@@ -13,6 +13,7 @@ from placement_audit.compat.classes import is_stock
 from placement_audit.compat.eager import is_eager_tensor
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer
 from placement_audit.program.steps.auditor import StepCall
 from placement_audit.program.steps.eager_log import Entry, Ref, tensors_in
 
@@ -42,7 +43,7 @@ def with_own_layers_opened(entries: list[Entry]) -> list[Entry]:
     return opened
 
 
-def _is_traceable(layer: Any) -> bool:
+def _is_traceable(layer: Layer) -> bool:
     return is_stock(type(layer)) and type(layer).__name__ != "Lambda"
 
 

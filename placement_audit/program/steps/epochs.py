@@ -11,7 +11,7 @@ import numpy as np
 
 from placement_audit.compat.classes import is_a, is_framework_class
 from placement_audit.compat.keras import adapter_for
-from placement_audit.compat.types import Nest
+from placement_audit.compat.types import Model, Nest
 from placement_audit.program.loops.watcher import LoopWatcher
 from placement_audit.program.steps import placeholders
 
@@ -29,7 +29,9 @@ class Logged(NamedTuple):
     validation: Nest
 
 
-def pretend_to_fit(model: Any, given: Mapping[str, Any], logged: Logged, steps: int | None, loops: LoopWatcher) -> Any:
+def pretend_to_fit(
+    model: Model, given: Mapping[str, Any], logged: Logged, steps: int | None, loops: LoopWatcher
+) -> Any:
     """`given` holds the arguments of `fit` by name. Returns its `History`."""
     first = given.get("initial_epoch") or 0
     epochs = range(first, min(given.get("epochs", 1), first + MAX_HISTORY))
@@ -56,7 +58,7 @@ def pretend_to_fit(model: Any, given: Mapping[str, Any], logged: Logged, steps: 
     return model.history
 
 
-def callback_list(model: Any, given: Mapping[str, Any], **options: Any) -> Any:
+def callback_list(model: Model, given: Mapping[str, Any], **options: Any) -> Any:
     cls, callbacks = adapter_for(model).api.callbacks.CallbackList, given.get("callbacks")
     return callbacks if isinstance(callbacks, cls) else cls(callbacks, model=model, verbose=0, **options)
 

@@ -14,6 +14,7 @@ from placement_audit.compat import layers
 from placement_audit.compat.keras import Keras, adapter_for
 from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 from placement_audit.inputs import specs
 from placement_audit.ir.trace import Step
@@ -67,7 +68,7 @@ class KerasCalls:
         if keras.major == 2:  # which learns these names from the first step that it traces
             patch(keras.Model, "metrics_names", lambda original, model: self._of(model).metric_names or original(model))
 
-    def _dispatch(self, handler: Callable[..., Any], original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _dispatch(self, handler: Callable[..., Any], original: Any, model: Model, /, *args: Any, **kwargs: Any) -> Any:
         if not is_program_code() or is_housekeeping():
             return original(model, *args, **kwargs)
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
@@ -77,14 +78,14 @@ class KerasCalls:
             self._auditor.strict_scope.about_to_iterate()
         return handler(original, model, given)
 
-    def _compile(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _compile(self, original: Any, model: Model, /, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         if is_program_code():
             trainable = [layer.trainable for layer in layers.descendants(model)]
             self._models[model] = _Compilation((args, kwargs, trainable))
         return result
 
-    def _fit(self, original: Any, model: Any, given: _Given) -> Any:
+    def _fit(self, original: Any, model: Model, given: _Given) -> Any:
         data = batches.data_of(given)
         trained = self._train(model, data)
         validation = batches.validation_data_of(given, data)
@@ -93,17 +94,17 @@ class KerasCalls:
         steps = given.get("steps_per_epoch") or batches.steps_of(data)
         return epochs.pretend_to_fit(model, given, logged, steps, self._session.loops)
 
-    def _evaluate(self, original: Any, model: Any, given: _Given) -> Any:
+    def _evaluate(self, original: Any, model: Model, given: _Given) -> Any:
         logs = placeholders.logs(self._step(model, "test", batches.data_of(given)).outputs, 1.0)
         epochs.call_evaluation(epochs.callback_list(model, given, epochs=1, steps=1), logs)
         return _as_returned(logs, given)
 
-    def _on_batch(self, step: Step, original: Any, model: Any, given: _Given) -> Any:
+    def _on_batch(self, step: Step, original: Any, model: Model, given: _Given) -> Any:
         data = batches.data_of(given, is_one_batch=True)
         audited = self._train(model, data) if step == "train" else self._step(model, step, data)
         return _as_returned(placeholders.logs(audited.outputs, 0.5), given)
 
-    def _predict(self, original: Any, model: Any, given: _Given) -> Any:
+    def _predict(self, original: Any, model: Model, given: _Given) -> Any:
         """Run the first batch alone, and repeat its outputs."""
         x = given["x"]
         with running():
@@ -114,11 +115,11 @@ class KerasCalls:
         with running():
             return batches.repeated(outputs, size, rows)
 
-    def _predict_on_batch(self, original: Any, model: Any, given: _Given) -> Any:
+    def _predict_on_batch(self, original: Any, model: Model, given: _Given) -> Any:
         x, rows = given["x"], batches.rows_of(given["x"])
         return self._predicted(model, Data((x,), rows), rows, lambda: original(model, x))
 
-    def _predicted(self, model: Any, data: Data, rows: int, run: Callable[[], Any]) -> Any:
+    def _predicted(self, model: Model, data: Data, rows: int, run: Callable[[], Any]) -> Any:
         if _runs_eagerly(model):
             return run()
         audited = self._step(model, "predict", data)
@@ -136,7 +137,7 @@ class KerasCalls:
         audited.sample = weakref.ref(model), rows, batches.repeated(outputs, rows, rows)
         return outputs
 
-    def _train(self, model: Any, data: Data) -> Audited:
+    def _train(self, model: Model, data: Data) -> Audited:
         job = self._session.job
         if not isinstance(job, Check):
             self._single_model.take(model, data.inputs, data.batch_size)
@@ -146,7 +147,7 @@ class KerasCalls:
         self._has_fitted = True
         return self._step(model, "train", data)
 
-    def _step(self, model: Any, step: Step, data: Data, remark: str = "") -> Audited:
+    def _step(self, model: Model, step: Step, data: Data, remark: str = "") -> Audited:
         self._recorder.close()
         call, known = self._call(model, step, data, remark), self._of(model)
         novelty = Novelty.REPEATED if known.steps else Novelty.REBUILT
@@ -167,7 +168,7 @@ class KerasCalls:
         self._session.loops.saw_step(novelty)
         return audited
 
-    def _first_time(self, model: Any, call: StepCall, batch: specs.Batch, key: Hashable) -> tuple[Audited, bool]:
+    def _first_time(self, model: Model, call: StepCall, batch: specs.Batch, key: Hashable) -> tuple[Audited, bool]:
         """Also returns whether the step is new."""
         if _runs_eagerly(model):
             with running():
@@ -186,15 +187,15 @@ class KerasCalls:
             self._by_structure[key, structure] = audited
         return audited, audited.is_new
 
-    def _call(self, model: Any, step: Step, data: Data, remark: str) -> StepCall:
+    def _call(self, model: Model, step: Step, data: Data, remark: str) -> StepCall:
         size = self._session.job.batch_size or data.batch_size
         return StepCall(f'{step} step of "{model.name}"{remark}', model, data.inputs, step=step, batch_size=size)
 
-    def _of(self, model: Any) -> _Compilation:
+    def _of(self, model: Model) -> _Compilation:
         return self._models.setdefault(model, _Compilation())
 
 
-def _runs_eagerly(model: Any) -> bool:
+def _runs_eagerly(model: Model) -> bool:
     return bool(model.run_eagerly or tf.config.functions_run_eagerly())
 
 

@@ -23,6 +23,7 @@ from placement_audit.compat.eager import is_eager_tensor
 from placement_audit.compat.keras import adapter_for, keras_of
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
+from placement_audit.compat.types import Model
 from placement_audit.hooks import layer_lines
 from placement_audit.hooks.frames import code_within, owner_of
 from placement_audit.program.call_site import is_users
@@ -44,7 +45,7 @@ class _Undescribable(Exception):
     pass
 
 
-def structure_of(model: Any, compiled_with: object) -> object:
+def structure_of(model: Model, compiled_with: object) -> object:
     """`compiled_with` holds the arguments of the model's latest `compile`, and what was trainable then.
 
     The result can be hashed. It is None if the model cannot be described.

@@ -23,6 +23,7 @@ from placement_audit.compat.classes import is_a, is_stock
 from placement_audit.compat.objects import CapturableResource, DictWrapper, ResourceVariable, TupleWrapper
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
+from placement_audit.compat.types import Model
 from placement_audit.compat.variables import is_pinned, new_variable, unique_id
 from placement_audit.errors import AuditError
 
@@ -40,7 +41,7 @@ _TRACED_STEPS = ("train_function", "test_function", "predict_function", "train_t
 _ADDRESS = re.compile(r"\d{9,}")
 
 
-def copy_model(model: Any, *, on_cpu: bool = False, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+def copy_model(model: Model, *, on_cpu: bool = False, convert: Callable[[Any], Any] = lambda value: value) -> Any:
     """An independent model with equal weights, optimizer state and compilation.
 
     `convert` is applied to every plain value on the way, the dtypes of variables among them.
@@ -51,7 +52,7 @@ def copy_model(model: Any, *, on_cpu: bool = False, convert: Callable[[Any], Any
         raise AuditError(f'Cannot copy the model "{model.name}": {error}') from error
 
 
-def resources(model: Any) -> list[Any]:
+def resources(model: Model) -> list[Any]:
     """The handles of all variables and mutable tables that the model leads to."""
     found = _discover(model)[0].values()
     tables = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
@@ -111,7 +112,7 @@ def _parts(item: Any) -> Iterable[Any]:
     return [*content, *_attributes(item).values(), *_slots(item).values()]
 
 
-def _discover(model: Any) -> tuple[dict[int, Any], dict[int, list[int]]]:
+def _discover(model: Model) -> tuple[dict[int, Any], dict[int, list[int]]]:
     """Every object that the model leads to, and the parts of each, by address."""
     found, parts, queue = {id(model): model}, {}, [model]
     while queue:
@@ -145,7 +146,7 @@ class _Copier:
     """Makes an empty shell for each object and then fills the shells, since the objects refer to each other in
     cycles, and in chains too long for recursion."""
 
-    def __init__(self, model: Any, on_cpu: bool, convert: Callable[[Any], Any]) -> None:
+    def __init__(self, model: Model, on_cpu: bool, convert: Callable[[Any], Any]) -> None:
         self.model, self.on_cpu, self.convert = model, on_cpu, convert
         self.found, parts = _discover(model)
         holders = collections.defaultdict(list)

@@ -14,6 +14,7 @@ from typing import Any
 
 from placement_audit.compat import optimizers
 from placement_audit.compat.layers import descendants, named_layers, own_weights
+from placement_audit.compat.types import Model
 from placement_audit.compat.variables import recreate, storage, variables_of, weight_name
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Finding, Report
@@ -28,7 +29,7 @@ from placement_audit.tracing.isolation.optimizer_slots import optimizer_on
 _SPARSE = re.compile("Gather|Scatter|SparseApply|Unique|SegmentSum")
 
 
-def pin_to_cpu(model: Any, weights: Iterable[str]) -> Any:
+def pin_to_cpu(model: Model, weights: Iterable[str]) -> Any:
     """A copy of the model that keeps the named weights, and their optimizer slots, on the CPU."""
     names = [weights] if isinstance(weights, str) else list(weights)
     return edited(model, functools.partial(_pin, names=names))
@@ -99,7 +100,7 @@ def _is_sparse(report: Report, finding: Finding) -> bool:
     return any(map(_SPARSE.search, {*finding.op_types, *(op.op for op in _bystanders(report, [finding]))}))
 
 
-def _holders(model: Any, tables: list[Any]) -> list[str]:
+def _holders(model: Model, tables: list[Any]) -> list[str]:
     wanted = set(map(id, tables))
     labels = [label for label, layer in named_layers(model).items() if wanted & set(map(id, own_weights(layer)))]
     return labels or [model.name]

@@ -15,6 +15,7 @@ from placement_audit.codes import kind_of
 from placement_audit.compat import optimizers
 from placement_audit.compat.classes import is_stock
 from placement_audit.compat.keras import adapter_for
+from placement_audit.compat.types import Model, Optimizer
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import snippets
 from placement_audit.rewrites.model import recompile
@@ -36,7 +37,7 @@ class _Choice:
     settings: dict[str, Any] = field(default_factory=dict)
     undecayed: list[str] = field(default_factory=list)
 
-    def source(self, model: Any) -> str:
+    def source(self, model: Model) -> str:
         old = "model.optimizer" + (".inner_optimizer" if hasattr(model.optimizer, "inner_optimizer") else "")
         schedule = f"{old}.{optimizers.schedule_attribute(optimizers.unwrapped(model.optimizer))}"
         written = {
@@ -87,7 +88,7 @@ def propose_others(report: Report, case: Case) -> Iterator[Rewrite]:
         yield _rewrite(case, choice, findings, title, detail=detail, keeps_algorithm=False, last_resort=True)
 
 
-def sparse_update_difference(optimizer: Any) -> str:
+def sparse_update_difference(optimizer: Optimizer) -> str:
     """How the optimizer's update of a table differs from that with a dense gradient. Empty if it does not."""
     name, config = recompile.algorithm(optimizer), optimizer.get_config()
     if any(config.get(key) for key in _CLIPPING):

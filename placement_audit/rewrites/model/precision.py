@@ -15,6 +15,7 @@ from placement_audit.compat.eager import is_eager_tensor
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import children, descendants, own_weights
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Model
 from placement_audit.report.model import Report
 from placement_audit.rewrites import saved, snippets
 from placement_audit.rewrites.editor import ModelEditor, edited
@@ -23,7 +24,7 @@ from placement_audit.rewrites.rewrite import Case, Rewrite, involves_float64
 _FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict", "device-mismatch")
 
 
-def to_float32(model: Any) -> Any:
+def to_float32(model: Model) -> Any:
     """A copy of the model with float32 wherever it has float64."""
     return edited(model, _remember, _narrow)
 

@@ -13,6 +13,7 @@ from placement_audit.compat.classes import is_a, is_stock
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants, named_layers, nodes_in_order
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer, Model
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Finding, Suggestion
 from placement_audit.rewrites import snippets
@@ -45,7 +46,7 @@ _ARITHMETIC = ("Normalization", "Rescaling")  # these run well on a GPU
 _LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup", "Hashing", "HashedCrossing")
 
 
-def split_off(model: Any, *, layers: Iterable[str]) -> tuple[Any, Any]:
+def split_off(model: Model, *, layers: Iterable[str]) -> tuple[Any, Any]:
     """Cut a copy of a Sequential or Functional model after `layers`: the part before, and the compiled rest."""
     editor = ModelEditor(model)
     whole, keras = editor.model, adapter_for(model).api
@@ -66,7 +67,7 @@ def split_off(model: Any, *, layers: Iterable[str]) -> tuple[Any, Any]:
     return keras.Model(inputs, cut, name="prepare"), trained
 
 
-def advise(finding: Finding, model: Any) -> Suggestion | None:
+def advise(finding: Finding, model: Model) -> Suggestion | None:
     if finding.code not in ("host-work", "cpu-fallback") or not finding.layers:
         return None
     layers = named_layers(model)
@@ -96,7 +97,7 @@ def advise(finding: Finding, model: Any) -> Suggestion | None:
     return Suggestion(title, f"{code}{_MAP}{_TAKE_OUT}", detail=detail)
 
 
-def _is_preprocessing(layer: Any) -> bool:
+def _is_preprocessing(layer: Layer | None) -> bool:
     modules = (cls.__module__ for cls in type(layer).__mro__ if is_stock(cls))
     return any(".preprocessing." in module for module in modules) and not is_a(layer, *_ARITHMETIC)
 

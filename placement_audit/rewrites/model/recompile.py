@@ -7,6 +7,7 @@ from typing import Any
 from placement_audit.compat import model_editing, optimizers
 from placement_audit.compat.classes import is_a, is_stock
 from placement_audit.compat.keras import adapter_for
+from placement_audit.compat.types import Model, Optimizer
 from placement_audit.errors import AuditError
 from placement_audit.rewrites import snippets
 from placement_audit.rewrites.editor import ModelEditor, edited
@@ -14,7 +15,7 @@ from placement_audit.rewrites.editor import ModelEditor, edited
 _DEFAULTS = {"run_eagerly": (None, False), "steps_per_execution": (None, 1), "jit_compile": (None, False)}
 
 
-def recompile(model: Any, *, optimizer: Any = None, jit_compile: bool | None = None) -> Any:
+def recompile(model: Model, *, optimizer: Any = None, jit_compile: bool | None = None) -> Any:
     """A copy of a compiled model with another optimizer, or with XLA on or off.
 
     An optimizer of the same algorithm goes on from the old one's step count and slots.
@@ -31,7 +32,7 @@ def recompile(model: Any, *, optimizer: Any = None, jit_compile: bool | None = N
     return edited(model, edit)
 
 
-def _switch_optimizer(editor: ModelEditor, optimizer: Any) -> None:
+def _switch_optimizer(editor: ModelEditor, optimizer: Optimizer) -> None:
     old = editor.model.optimizer
     same_algorithm = old is not None and algorithm(optimizers.unwrapped(old)) == algorithm(optimizer)
     if adapter_for(optimizer).major == 3 and is_a(old, "LossScaleOptimizer"):
@@ -47,13 +48,13 @@ def _set_xla(editor: ModelEditor, on: bool) -> None:
         optimizer.jit_compile = False
 
 
-def algorithm(optimizer: Any) -> str:
+def algorithm(optimizer: Optimizer) -> str:
     """The name of the built-in optimizer that this one is or extends."""
     name = next(cls.__name__ for cls in type(optimizer).__mro__ if is_stock(cls))
     return "Adam" if name == "AdamW" else name
 
 
-def snippet(model: Any, **changes: str) -> str:
+def snippet(model: Model, **changes: str) -> str:
     """Plain `compile` where it loses nothing and its other arguments can be written down; else `recompile`."""
     arguments = _written_arguments(model, keeps_optimizer="optimizer" not in changes)
     if arguments is not None:
@@ -61,7 +62,7 @@ def snippet(model: Any, **changes: str) -> str:
     return snippets.on_a_copy(model, snippets.call("model = rewrites.recompile", "model", **changes))
 
 
-def _written_arguments(model: Any, keeps_optimizer: bool) -> dict[str, str] | None:
+def _written_arguments(model: Model, keeps_optimizer: bool) -> dict[str, str] | None:
     given = model_editing.compile_arguments(model)
     optimizer = optimizers.unwrapped(model.optimizer)
     if not given or type(model).compile is not adapter_for(model).api.Model.compile:

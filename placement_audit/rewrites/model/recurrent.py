@@ -16,6 +16,7 @@ from placement_audit.compat.classes import is_a, is_stock
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants, named_layers
 from placement_audit.compat.rnn import changes_for_fusing
+from placement_audit.compat.types import Layer, Model
 from placement_audit.defects import defects_of
 from placement_audit.defects.ignored_arguments import IGNORED_MASK
 from placement_audit.errors import AuditError
@@ -30,7 +31,7 @@ _SAME_ALGORITHM = {"unroll", "use_cudnn"}
 _OTHER_OUTPUTS = {"activation", "recurrent_activation", "reset_after"}
 
 
-def fuse_recurrent(model: Any, *, layers: Iterable[str]) -> Any:
+def fuse_recurrent(model: Model, *, layers: Iterable[str]) -> Any:
     """A copy of the model in which the LSTMs and GRUs in `layers` have the arguments that the fused kernel needs."""
     return edited(model, functools.partial(_fuse, labels=layers))
 
@@ -73,13 +74,13 @@ def propose(report: Report, case: Case) -> Iterator[Rewrite]:
         )
 
 
-def harmless_arguments(layer: Any, case: Case) -> dict[str, Any]:
+def harmless_arguments(layer: Layer | None, case: Case) -> dict[str, Any]:
     """The arguments that give an LSTM or GRU its fused kernel, if they leave its numbers alone. Else none."""
-    changes = _changes(layer) if is_a(layer, "LSTM", "GRU") and not _is_masked(case.model) else {}
+    changes = _changes(layer) if layer is not None and is_a(layer, "LSTM", "GRU") and not _is_masked(case.model) else {}
     return changes if changes.keys() <= _SAME_ALGORITHM else {}
 
 
-def _is_masked(model: Any) -> bool:
+def _is_masked(model: Model) -> bool:
     return any(getattr(layer, "mask_zero", is_a(layer, "Masking")) for layer in descendants(model))
 
 
@@ -88,7 +89,7 @@ def _ignores_masks(case: Case) -> bool:
     return not case.rewritten and IGNORED_MASK in defects_of(case.target)
 
 
-def _bad_padding(model: Any, x: Any, labels: list[str]) -> str:
+def _bad_padding(model: Model, x: Any, labels: list[str]) -> str:
     """Keras 2 falls back to the loop on a mask that the fused kernel cannot take, but Keras 3 raises."""
     copy = copy_model(model, on_cpu=True)
     masks: list[Any] = []
@@ -103,7 +104,7 @@ def _bad_padding(model: Any, x: Any, labels: list[str]) -> str:
     return ""
 
 
-def _fusable(layer: Any) -> list[Any]:
+def _fusable(layer: Layer) -> list[Any]:
     """The RNNs in a layer that miss the fused kernel and could have it."""
     inside = descendants(layer) if is_a(layer, "Bidirectional", "TimeDistributed") else [layer]
     return [rnn for rnn in inside if _has_fused_cell(rnn) and (_changes(rnn) or not is_a(rnn, "LSTM", "GRU"))]
@@ -116,7 +117,7 @@ def _has_fused_cell(layer: Any) -> bool:
     return is_plain and is_a(layer.cell, "LSTMCell", "GRUCell")
 
 
-def _changes(rnn: Any) -> dict[str, Any]:
+def _changes(rnn: Layer) -> dict[str, Any]:
     return changes_for_fusing(adapter_for(rnn), rnn)
 
 

@@ -6,11 +6,11 @@ Before: `jit_compile=True`, or a grouped convolution, which Keras compiles whate
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from placement_audit.codes import kind_of
 from placement_audit.compat.classes import is_a
 from placement_audit.compat.layers import named_layers
+from placement_audit.compat.types import Layer
 from placement_audit.report.model import Report
 from placement_audit.rewrites.model import recompile
 from placement_audit.rewrites.ops import apply as ops
@@ -38,5 +38,5 @@ def propose(report: Report, case: Case) -> Iterator[Rewrite]:
         )
 
 
-def _is_grouped(layer: Any) -> bool:
-    return is_a(layer, "Conv", "BaseConv") and layer.groups > 1
+def _is_grouped(layer: Layer | None) -> bool:
+    return is_a(layer, "Conv", "BaseConv") and getattr(layer, "groups", 1) > 1

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from placement_audit.compat.keras import adapter_for
+from placement_audit.compat.types import Model
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import saved, snippets
 from placement_audit.rewrites.editor import ModelEditor, edited
@@ -20,7 +21,7 @@ from placement_audit.rewrites.rewrite import Case, Rewrite, culprits
 _FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict")
 
 
-def replace_ops(model: Any, names: Sequence[str], *, layers: Iterable[str] | None = None, stock: bool = True) -> Any:
+def replace_ops(model: Model, names: Sequence[str], *, layers: Iterable[str] | None = None, stock: bool = True) -> Any:
     """A copy of the model in which `layers` (by default, all of it) build the named ops out of others.
 
     With `stock`, a Keras 3 layer is rewritten with Keras's own layers where they can express the change.
@@ -46,7 +47,7 @@ def propose(report: Report, case: Case) -> Iterator[Rewrite]:
 
 
 def rewrites(
-    model: Any, names: Sequence[str], labels: Iterable[str], findings: Iterable[Finding], **settings: Any
+    model: Model, names: Sequence[str], labels: Iterable[str], findings: Iterable[Finding], **settings: Any
 ) -> Iterator[Rewrite]:
     """The rewrite, and after it the same without stock layers, in case this Keras's own have the same fault."""
     labels = list(dict.fromkeys(labels))

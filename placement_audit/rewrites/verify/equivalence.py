@@ -11,6 +11,7 @@ import numpy as np
 
 from placement_audit.compat.layers import named_layers
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Model
 from placement_audit.numerics import as_real, magnitude, max_difference, norm
 from placement_audit.rewrites.editor import Transform
 from placement_audit.rewrites.ops.equivalents import EQUIVALENTS, equivalent_ops
@@ -39,7 +40,7 @@ class Equivalence:
 class ReferenceRun:
     """The original's numbers, measured once however many rewrites are compared with them."""
 
-    def __init__(self, runner: ModelRunner, model: Any, measurement: Measurement | None = None) -> None:
+    def __init__(self, runner: ModelRunner, model: Model, measurement: Measurement | None = None) -> None:
         self.runner, self.model = runner, model
         self.exact = measurement or runner.measure(model)
 
@@ -87,7 +88,7 @@ class ReferenceRun:
             return "`trainable = True` unfreezes other weights"
         return ""
 
-    def _saving(self, model: Any) -> str:
+    def _saving(self, model: Model) -> str:
         """What goes wrong when the model is saved and loaded, unless it does for the original too."""
         problem = self._round_trip(model)
         return "" if problem and self._original_round_trip else problem
@@ -96,7 +97,7 @@ class ReferenceRun:
     def _original_round_trip(self) -> str:
         return self._round_trip(self.model)
 
-    def _round_trip(self, model: Any) -> str:
+    def _round_trip(self, model: Model) -> str:
         try:
             before, after = outputs_before_and_after_loading(model, self.runner.batch[0])
         except Exception as error:  # the user's classes may raise anything

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from placement_audit.compat import model_editing
+from placement_audit.compat.types import Model
 from placement_audit.op_rewrites import gate, running
 from placement_audit.op_rewrites.selection import Change, Selection
 from placement_audit.rewrites import snippets
@@ -23,7 +24,7 @@ class Pasted(NamedTuple):
 
 
 @contextlib.contextmanager
-def pasted(rewrite: Rewrite, model: Any) -> Iterator[Pasted]:
+def pasted(rewrite: Rewrite, model: Model) -> Iterator[Pasted]:
     """What `model` stands for after the snippet. Rewrites that the snippet enables last as long as the block."""
     in_place = None if snippets.rebinds_model(rewrite.snippet) else ModelEditor(model)
     names, before = {"model": in_place.model if in_place else model}, gate.enabled()

@@ -20,6 +20,7 @@ from placement_audit.compat import model_editing
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Model
 from placement_audit.compat.variables import storage, variables_of
 from placement_audit.errors import AuditError
 from placement_audit.inputs.specs import pack
@@ -71,11 +72,11 @@ class ModelRunner:
         dtypes = {getattr(layer, "compute_dtype", None) for layer in descendants(case.model)}
         self.epsilon = 2.0**-7 if "bfloat16" in dtypes else 2.0**-10 if "float16" in dtypes else 2.0**-23
 
-    def measure(self, model: Any) -> Measurement:
+    def measure(self, model: Model) -> Measurement:
         run = self._prepared(model)
         return dataclasses.replace(run(False), with_jitter=functools.partial(run, True))
 
-    def _prepared(self, model: Any) -> Callable[[bool], Measurement]:
+    def _prepared(self, model: Model) -> Callable[[bool], Measurement]:
         """A function that measures a copy. Tracing takes most of the time, so where it can, it reuses one copy."""
         state: list[tuple[Any, Array]] = []
         kept: list[Any] = []
@@ -125,7 +126,7 @@ class ModelRunner:
         end, trainable = [weight.numpy() for weight in weights], _which_train(copy, weights)
         return Measurement(responses, start, end, trainable, _unfrozen(copy, weights), evaluation)
 
-    def _evaluation(self, model: Any) -> dict[str, Array] | None:
+    def _evaluation(self, model: Model) -> dict[str, Array] | None:
         """The loss and the metrics. An eager call spares a trace, and `responses` covers the traced ops."""
         runs = []
         try:
@@ -137,7 +138,7 @@ class ModelRunner:
             return None
         return runs[0] if np.array_equal(runs[0].get("loss"), runs[1].get("loss")) else None  # type: ignore[arg-type]
 
-    def _responder(self, model: Any, weights: list[Any], original: Any) -> Any:
+    def _responder(self, model: Model, weights: list[Any], original: Any) -> Any:
         variables = [storage(weight) for weight in weights]
 
         def respond(x: Any) -> Any:
@@ -202,12 +203,12 @@ def on_cpu(copy: Any) -> Iterator[None]:
             tf.get_logger().removeFilter(_is_not_about_retracing)
 
 
-def _which_train(model: Any, weights: list[Any]) -> list[bool]:
+def _which_train(model: Model, weights: list[Any]) -> list[bool]:
     training = set(map(id, model.trainable_variables))
     return [id(weight) in training for weight in weights]
 
 
-def _unfrozen(model: Any, weights: list[Any]) -> list[bool]:
+def _unfrozen(model: Model, weights: list[Any]) -> list[bool]:
     """Which weights train after `model.trainable = True`. The model is left as it was."""
     layers = [(layer, layer.trainable) for layer in descendants(model)]
     flags = [(weight, weight.trainable) for weight in weights] if adapter_for(model).major == 3 else []
@@ -218,12 +219,13 @@ def _unfrozen(model: Any, weights: list[Any]) -> list[bool]:
     return found
 
 
-def _train_step(model: Any, *batch: Any) -> None:
+def _train_step(model: Model, *batch: Any) -> None:
     if adapter_for(model).major == 2:
         model.train_on_batch(*batch)
         return
     # Keras 3's `train_on_batch` pads the batch with None, which a `train_step` that was written for `fit` cannot take.
     model.make_train_function()
+    assert model.train_function is not None
     model.train_function(element for element in [pack(*batch)])
 
 
@@ -266,7 +268,7 @@ def _filled(part: Array, value: float) -> Array:
     return np.full_like(part, value) if part.dtype.kind == "f" else part
 
 
-def _needs_whole_batch(model: Any) -> bool:
+def _needs_whole_batch(model: Model) -> bool:
     if any(getattr(layer, "stateful", False) for layer in descendants(model)):
         return True
     inputs = getattr(model, "inputs", None) or ()

@@ -12,12 +12,13 @@ from typing import Any
 from placement_audit.compat.classes import is_a
 from placement_audit.compat.objects import Trackable
 from placement_audit.compat.tf_functions import Function
+from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 from placement_audit.hooks.frames import code_within, owner_of
 
 
 @contextlib.contextmanager
-def sparing_globals(model: Any) -> Iterator[None]:
+def sparing_globals(model: Model) -> Iterator[None]:
     """A copy's `train_step` is the original's code, so it updates the same global objects. Metrics can be put back."""
     metrics = []
     for name, item in _used_in_training(type(model)):

@@ -9,6 +9,7 @@ import numpy as np
 
 from placement_audit.compat.layers import named_layers
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 from placement_audit.numerics import has_signal
 from placement_audit.progress import Progress
@@ -40,7 +41,7 @@ class Numbers(NamedTuple):
 class NumberCheck:
     """Runs the model on the CPU once, and compares any number of runs on the GPU with that."""
 
-    def __init__(self, model: Any, sample: Sample, cpu: Side, machine: Target, show: Progress) -> None:
+    def __init__(self, model: Model, sample: Sample, cpu: Side, machine: Target, show: Progress) -> None:
         self.model, self.batch, self._show = model, sample.batch(COMPARED_ROWS), show
         show("outputs and gradients on the CPU")
         if not model.built:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from placement_audit import own_faults
+from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 from placement_audit.progress import progress
 from placement_audit.runtime.compare.result import Comparison
@@ -18,7 +19,7 @@ MAX_BATCH_SIZES = 32
 MAX_BATCH_SIZE = 1 << 20
 
 
-def compare(model: Any, *inputs: Any, batch_sizes: Iterable[int] | None = None, rewrite: bool = False) -> Comparison:
+def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None, rewrite: bool = False) -> Comparison:
     """Run a Keras model on this machine's CPU and on its GPU, from equal weights, each in a process of its own.
 
     Args:
@@ -80,7 +81,7 @@ def checked_batch_sizes(given: Any) -> tuple[int, ...]:
     return tuple(sorted(set(map(int, sizes))))
 
 
-def _keras_model(model: Any) -> Any:
+def _keras_model(model: Model) -> Any:
     from placement_audit.compat.keras import keras_of
     from placement_audit.compat.tensorflow import tf  # noqa: F401 (without TensorFlow, this says what to install)
     from placement_audit.inputs.saved_model import load, require_tensorflow_backend

@@ -13,6 +13,7 @@ from placement_audit.compat.keras import keras_of
 from placement_audit.compat.layers import named_layers, training_option
 from placement_audit.compat.patch import patched
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer, Model
 from placement_audit.runtime.compare.differences import LOSS, Probe
 from placement_audit.runtime.compare.sides import Side
 from placement_audit.runtime.worker.graph_edits import without_randomness
@@ -31,7 +32,7 @@ class Probed:
     unchecked: tuple[str, ...]
 
 
-def probe(model: Any, batch: tuple[Any, Any, Any], side: Side) -> Probed:
+def probe(model: Model, batch: tuple[Any, Any, Any], side: Side) -> Probed:
     """The model runs as in inference, so dropout is off."""
     recorder = _Recorder(model)
     options = training_option(model, False)
@@ -56,7 +57,7 @@ def _spec(array: Any) -> Any:
 
 
 class _Recorder:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._layers = named_layers(model)
         self._labels = {id(layer): label for label, layer in self._layers.items()}
@@ -82,7 +83,7 @@ class _Recorder:
         with patched(keras.api.layers.Layer, "__call__", self._call):
             yield
 
-    def _call(self, original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         label = self._labels.get(id(layer))
         # What a loop's body or a nested function computes cannot be returned from here.
         if label in (None, self._root) or tf.compat.v1.get_default_graph() is not self._graph:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from placement_audit.compat.types import Model
 from placement_audit.progress import Progress
 from placement_audit.runtime.compare.records import Spread, Timing
 from placement_audit.runtime.compare.sides import Side
@@ -21,7 +21,7 @@ _SHARE_OF_MEMORY = 0.25
 
 
 class Timer:
-    def __init__(self, model: Any, sample: Sample, cpu: Side, gpu: Side, show: Progress) -> None:
+    def __init__(self, model: Model, sample: Sample, cpu: Side, gpu: Side, show: Progress) -> None:
         self._model, self._sample, self._cpu, self._gpu, self._show = model, sample, cpu, gpu, show
         self.subject: str | None = None  # the step that was timed
         self.failure: str | None = None
@@ -63,7 +63,7 @@ class Timer:
         return Spread(*(float(quartile) * 1000 / steps for quartile in np.percentile(seconds, (25, 50, 75))))
 
 
-def _steps_per_call(model: Any, traced: Trace) -> int:
+def _steps_per_call(model: Model, traced: Trace) -> int:
     """With `steps_per_execution`, a function that is given the iterator runs several steps."""
     loops = any(argument.kind == "iterator" for argument in traced.arguments)
     return int(getattr(model, "steps_per_execution", None) or 1) if loops else 1
