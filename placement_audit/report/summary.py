@@ -62,15 +62,17 @@ def headline(report: Report) -> str:
 
 
 def next_step(report: Report) -> str:
-    """The one thing to do now: the worst finding's first help, or one of its others that other findings lead with."""
+    """The one thing to do now: the worst finding's first help, or one of its others that serves more findings."""
     worst = next((f for f in report.findings if f.severity != "note" and not f.accepted), None)
     if worst is None:
         return "" if report.judged else "see what could not be checked, below"
     if not worst.suggestions:
         return f"read `placement-audit explain {worst.code}`"
-    leading = Counter(finding.suggestions[0] for finding in report.findings if finding.suggestions)
+    # An audit's help has the added line first or second. In a log, the second may be to give up the GPU.
+    depth = 2 if report.basis in ("predicted", "observed") else 1
+    served = Counter(each for f in report.findings if f is not worst for each in f.suggestions[:depth])
     best = worst.suggestions[0]
-    shared = (each for each in worst.suggestions if each != best and leading[each] >= leading[best])
+    shared = (each for each in worst.suggestions if served[each] > served[best])
     best = next((each for each in shared if each.effect != "changes-training"), best)
     return f"{best.title} (this changes training)" if best.effect == "changes-training" else best.title
 

@@ -112,6 +112,13 @@ def test_the_next_step_is_the_help_that_also_serves_the_other_findings():
     relu = dataclasses.replace(samples.LOST_RELU, suggestions=(*samples.LOST_RELU.suggestions, line))
     assert "next: set TURN_OFF" in str(samples.with_findings(relu))
     assert "next: add one line" in str(samples.with_findings(relu, Finding("cpu-fallback", "Elu", suggestions=(line,))))
+    einsum = Finding("cpu-fallback", "Einsum", suggestions=(Suggestion("edit your line"), line))
+    assert "next: add one line" in str(samples.with_findings(relu, einsum))
+
+
+def test_a_next_step_that_changes_training_says_so():
+    finding = Finding("cpu-fallback", "Elu", suggestions=(Suggestion("use relu", effect="changes-training"),))
+    assert "next: use relu (this changes training)" in str(samples.with_findings(finding))
 
 
 def test_a_lost_fused_kernel_and_its_fallback_are_shown_as_one():
