@@ -58,7 +58,7 @@ def usable_first(suggestions: Sequence[Suggestion], target: Target | None) -> li
     """Put `enable_rewrites()` last, and say why, where the target's TensorFlow is too old to run it."""
     if target is None or releases.order(target.tensorflow) >= releases.order(OLDEST_TENSORFLOW):
         return list(suggestions)
-    condition = f"after an upgrade to TensorFlow {OLDEST_TENSORFLOW} or later, "
+    condition = f"with TensorFlow {OLDEST_TENSORFLOW} or later, "
     later = [replace(each, title=condition + each.title) for each in suggestions if each.snippet == ADDED_LINE]
     return [*(each for each in suggestions if each.snippet != ADDED_LINE), *later]
 

@@ -96,7 +96,7 @@ def test_the_optimizers_of_tensorflow_2_11_need_xla(keras, by_name):
     (finding,) = findings(audit(model, target="metal-0.7.1"), "xla-unsupported")
     assert finding.cause.kind == "compiled-optimizer" and "legacy Adam" in finding.suggestions[0].title
     assert "model.compile(" in finding.suggestions[0].snippet
-    assert finding.suggestions[-1].title.startswith("after an upgrade to TensorFlow 2.13 or later, add one line")
+    assert finding.suggestions[-1].title.startswith("with TensorFlow 2.13 or later, add one line")
     assert audit(model, target="metal-0.8.0").verdict == "clean"
     model.compile(keras.optimizers.legacy.Adam(), "mse")
     assert audit(model, target="metal-0.7.1").verdict == "clean"
