@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from placement_audit.ir.graph import Endpoint, Node, Rewrite
@@ -94,9 +95,12 @@ def link(nodes: list[Node]) -> None:
     """Set every node's `consumers` and `waiters` from the others' `inputs` and `controls`."""
     for node in nodes:
         node.consumers.clear()
-        node.waiters.clear()
+        node.waiters = ()
+    waiters: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for producer, _ in node.inputs:
             producer.consumers.append(node)
         for control in node.controls:
-            control.waiters.append(node)
+            waiters[control].append(node)
+    for control, waiting in waiters.items():
+        control.waiters = waiting

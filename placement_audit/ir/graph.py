@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Node:
     name: str
     kind: OpSpec
     inputs: list[Endpoint]
-    controls: list[Node]
+    controls: Sequence[Node]  # most nodes have none, and share one empty tuple
     outputs: tuple[TensorType, ...]
     requested: str
     colocate: tuple[str, ...]
@@ -48,7 +48,7 @@ class Node:
     # For a node that was expanded or removed: what now gives each output, and what signals that it has run.
     replacement: tuple[list[Endpoint], Node] | None = None
     consumers: list[Node] = field(default_factory=list)  # one for each data edge
-    waiters: list[Node] = field(default_factory=list)  # one for each control edge
+    waiters: Sequence[Node] = ()  # one for each control edge
 
     supported: tuple[str, ...] = ()  # the device types that have a kernel for it
     device: str = ""

@@ -42,7 +42,15 @@ def fuse(graph: StepGraph) -> StepGraph:
         absorbed = [contraction, bias] if activation else [contraction]
         pattern = " + ".join((contraction.op, *fused_ops))
         rewrite(last, specs[key], [*contraction.inputs, bias.inputs[1]], PASS, pattern, absorbed)
-    return prune(graph) if found else graph
+    if not all(fusion.certain for fusion in found):
+        return prune(graph)
+    # Nothing else reads or waits for the absorbed nodes, so the whole graph need not be searched.
+    gone = {node for fusion in found for node in fusion.nodes[:-1]}
+    for body in graph.bodies if gone else ():
+        body.nodes = [node for node in body.nodes if node not in gone]
+    for producer in {producer for node in gone for producer, _ in node.inputs}:
+        producer.consumers = [reader for reader in producer.consumers if reader not in gone]
+    return graph
 
 
 def find_fusions(graph: StepGraph) -> Iterator[Fusion]:

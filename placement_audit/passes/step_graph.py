@@ -50,6 +50,13 @@ class StepGraph:
         by_keras = (node for node in self.nodes if node.kind.callees and not any(node.origin))
         return self.trace.compiled_with_xla or (self.trace.step != "call" and any(map(must_compile, by_keras)))
 
+    def discard(self) -> None:
+        """Cut every edge. The nodes are then freed at once, which is far quicker than the cycle collector's search."""
+        for node in self.nodes:
+            node.inputs.clear()
+            node.consumers.clear()
+            node.controls = node.waiters = ()
+
     def enables(self, option: str) -> bool:
         """Whether the program leaves this pass of Grappler's on."""
         return self.trace.grappler.get(option) is not False

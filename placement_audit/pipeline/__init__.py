@@ -26,7 +26,12 @@ OPTIMIZATION_PASSES: tuple[Callable[[StepGraph], StepGraph], ...] = (grappler.op
 def predict(trace: Trace, target: Target, *, observed_devices: Mapping[str, str] | None = None) -> Report:
     """The report on a traced step. `observed_devices`, by node name, overrule the placer with those of a real run."""
     with collector_paused():
-        return report_of(analyze(trace, target, observed_devices=observed_devices))
+        context = analyze(trace, target, observed_devices=observed_devices)
+        report = report_of(context)
+        context.placed.discard()
+        context.optimized.discard()
+        del context  # while the collector is still paused
+        return report
 
 
 def analyze(trace: Trace, target: Target, *, observed_devices: Mapping[str, str] | None = None) -> RuleContext:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
 from placement_audit.ir.graph import Node
 from placement_audit.ir.sizes import byte_size
-from placement_audit.ir.trace import OpSpec, TensorType
+from placement_audit.ir.trace import OpSpec
 from placement_audit.report.model import Finding
 from placement_audit.report.records import Edge, Op
 from placement_audit.rules.context import RuleContext
 
+_new_row = tuple.__new__  # a named tuple's own constructor takes twice as long
 _DTYPE_ATTRS = ("T", "dtype", "element_dtype", "Tparams", "out_type", "DstT")
 
 
@@ -29,7 +29,7 @@ def _ops(context: RuleContext, findings: Sequence[Finding], names: dict[Node, st
     for node, role in context.roles.by_node.items():
         kind, frame, name = node.kind, node.frame, names[node]
         layer, source, phase = node.origin
-        yield Op(
+        fields = (
             name,
             node.op,
             node.device,
@@ -47,6 +47,7 @@ def _ops(context: RuleContext, findings: Sequence[Finding], names: dict[Node, st
             None,
             seconds.get(node, 0.0),
         )
+        yield _new_row(Op, fields)
 
 
 def _dtype_of(node: Node) -> str | None:
@@ -57,20 +58,16 @@ def _dtype_of(node: Node) -> str | None:
 
 def _edges(context: RuleContext, names: dict[Node, str]) -> Iterator[Edge]:
     batch_size = context.trace.batch_size
-
-    @functools.cache
-    def other_fields(tensor: TensorType) -> tuple[object, ...]:
-        return Edge(
-            "", "", "resource" if tensor.dtype == "resource" else "data", *tensor, byte_size(tensor, batch_size)
-        )[2:]
-
-    # There are two edges for each op, and a named tuple's own constructor takes twice as long.
-    new, of_control = tuple.__new__, Edge("", "", "control")[2:]
+    by_tensor: dict[int, tuple[str, int]] = {}  # by identity: nodes share their types, and a shape is slow to hash
     for node, head in names.items():
         for producer, port in node.inputs:
-            yield new(Edge, (names[producer], head) + other_fields(producer.outputs[port]))  # noqa: RUF005
+            dtype, shape = tensor = producer.outputs[port]
+            if (known := by_tensor.get(id(tensor))) is None:
+                kind = "resource" if dtype == "resource" else "data"
+                known = by_tensor[id(tensor)] = kind, byte_size(tensor, batch_size)
+            yield _new_row(Edge, (names[producer], head, known[0], dtype, shape, known[1]))
         for control in node.controls:
-            yield new(Edge, (names[control], head) + of_control)  # noqa: RUF005
+            yield _new_row(Edge, (names[control], head, "control", None, None, 0))
     for body in context.placed.bodies:
         if body.caller is not None:
             yield from (Edge(names[body.caller], names[node], "control") for node in body.nodes if node.op == "_Arg")

@@ -45,7 +45,19 @@ def test_the_result_is_sorted_and_linked():
     for node in nodes:
         assert all(order[p] < order[node] or p.op == "NextIteration" for p, _ in node.inputs)
         assert node.consumers == [reader for reader in nodes for producer, _ in reader.inputs if producer is node]
-        assert node.waiters == [other for other in nodes if node in other.controls]
+        assert list(node.waiters) == [other for other in nodes if node in other.controls]
+
+
+def test_the_plugins_fusion_leaves_the_graph_pruned_and_linked():
+    graph = Graph()
+    x, weights, bias = graph.input(), graph.input((8, 8)), graph.input((8,))
+    for _ in range(2):
+        x = graph.op("Relu", graph.op("BiasAdd", graph.matmul(x, weights), bias))
+    graph.returns(x)
+    nodes = graph.analyze().optimized.nodes
+    assert [node.op for node in nodes if node.op not in PLUMBING] == ["_FusedMatMul", "_FusedMatMul"]
+    for node in nodes:
+        assert node.consumers == [reader for reader in nodes for producer, _ in reader.inputs if producer is node]
 
 
 def test_what_nothing_needs_is_pruned_but_a_side_effect_is_kept():

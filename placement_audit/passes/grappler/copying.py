@@ -35,13 +35,13 @@ def _sorted_copies(nodes: list[Node], copies: dict[Node, Node]) -> list[Node]:
             forward = [endpoint for endpoint in forward if endpoint[0].op != "NextIteration"]
         try:
             inputs = [(copies[producer], port) for producer, port in forward]
-            controls = [copies[control] for control in node.controls] if node.controls else []
+            controls = [copies[control] for control in node.controls] if node.controls else ()
         except KeyError:
             pending += (node, *node.controls, *[producer for producer, _ in reversed(forward)])
             continue
         copies[node] = copy = Node(
             node.name, node.kind, inputs, controls, node.outputs, node.requested, node.colocate, node.origin,
-            node.frame, node.position, node.original, node.assigned, node.argument, None, [], [], node.supported,
+            node.frame, node.position, node.original, node.assigned, node.argument, None, [], (), node.supported,
             node.device, node.group, node.on_host, node,
         )  # fmt: skip
         ordered.append(copy)

@@ -49,7 +49,7 @@ def inline(builder: GraphBuilder, call: Node) -> None:
                 f"{call.name}/{template.name}",
                 template.kind,
                 [],
-                [],
+                (),
                 template.outputs,
                 call.requested if single_device else completed(template.device, call.requested),
                 template.colocate and tuple([labels.get(label, label) for label in template.colocate]),
@@ -60,9 +60,10 @@ def inline(builder: GraphBuilder, call: Node) -> None:
         )
     for node, template in zip(body[function.arity :], function.nodes[function.arity :], strict=True):
         node.inputs = [(body[index], port) for index, port in template.inputs]
-        node.controls = [body[index] for index in template.controls]
-        if gate and not node.controls and (not node.inputs or is_call(node)):
-            node.controls = list(gate)  # so that nothing runs unless the call would have
+        if template.controls:
+            node.controls = [body[index] for index in template.controls]
+        elif gate and (not node.inputs or is_call(node)):
+            node.controls = gate  # so that nothing runs unless the call would have
     builder.nodes += body[function.arity :]
 
     outputs = [(identity("output", (body[index], port), [], ""), 0) for _, index, port in function.returns]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from placement_audit.ir.devices import parse_device
+from placement_audit.ir.editing import link
 from placement_audit.ir.graph import Frame, Node, current, current_control
 from placement_audit.ir.op_facts import CONDITIONALS, LOOPS
 from placement_audit.ir.trace import Argument, Function, Origin, Trace
@@ -78,13 +79,11 @@ def _pin_result(result: Node, devices: Sequence[str]) -> None:
 
 def _connected(nodes: list[Node]) -> list[Node]:
     for node in nodes:
-        inputs = node.inputs
-        for slot, endpoint in enumerate(inputs):
-            if endpoint[0].replacement is not None:
-                endpoint = inputs[slot] = current(endpoint)
-            endpoint[0].consumers.append(node)
+        for producer, _ in node.inputs:
+            if producer.replacement is not None:
+                node.inputs = [*map(current, node.inputs)]
+                break
         if node.controls:
             node.controls = list(dict.fromkeys(map(current_control, node.controls)))
-            for control in node.controls:
-                control.waiters.append(node)
+    link(nodes)
     return nodes

@@ -25,11 +25,12 @@ _DATASET = re.compile(r".*Dataset(V\d+)?")
 class Group:
     """TensorFlow's root `Member`. `requested` repeats whatever `assigned` and `resource` set."""
 
-    __slots__ = ("assigned", "members", "requested", "resource", "supported")
+    __slots__ = ("assigned", "device", "members", "number", "requested", "resource", "supported")
 
     def __init__(self, node: Node) -> None:
         self.members = [node]
         self.supported = node.supported
+        self.device, self.number = "", 0  # the placer gives these
         self.assigned = self.resource = self.requested = ANYWHERE
         if node.assigned:
             self.assigned = self.requested = DeviceSpec(node.assigned, 0)

@@ -12,38 +12,42 @@ _METADATA = frozenset({"Shape", "Size", "Rank"})
 
 
 class Placer:
-    def __init__(self, devices: tuple[str, ...], default: str, *, soft: bool, matches_identities: bool) -> None:
+    def __init__(
+        self,
+        devices: tuple[str, ...],
+        default: str,
+        group_numbers: Iterator[int],
+        *,
+        soft: bool,
+        matches_identities: bool,
+    ) -> None:
         self._devices = devices
         self._default = default
         self._soft = soft
         self._matches_identities = matches_identities
-        self._chosen: dict[Group, str] = {}
+        self._group_numbers = group_numbers
         self._problems: list[Problem] = []
 
-    def run(self, nodes: list[Node], group_numbers: Iterator[int]) -> list[Problem]:
+    def run(self, nodes: list[Node]) -> list[Problem]:
         """Give each node its `device` and `group`. Their `supported` must be set."""
         colocation = ColocationGraph(nodes, self._devices, self._soft)
-        groups, self._problems = colocation.groups, colocation.problems
+        self._problems = colocation.problems
         generators = []
-        for node in nodes:
+        for node, group in colocation.groups.items():
             if not node.inputs and len(node.outputs) == 1 and not node.assigned:
-                generators.append(node)
+                generators.append((node, group))
             elif node.op in _METADATA or (self._matches_identities and _match_identity_operation(node)):
-                self._assign(node, groups[node], node.inputs[0][0].device)
+                self._assign(node, group, node.inputs[0][0].device)
             else:
-                self._assign(node, groups[node], "")
-        for node in generators:
+                self._assign(node, group, "")
+        for node, group in generators:
             wanted = {reader.device for reader in (*node.consumers, *node.waiters)}
-            self._assign(node, groups[node], wanted.pop() if len(wanted) == 1 else "")
-        for group, number in zip(self._chosen, group_numbers, strict=False):
-            for member in group.members:
-                member.group = number
+            self._assign(node, group, wanted.pop() if len(wanted) == 1 else "")
         return self._problems
 
     def _assign(self, node: Node, group: Group, preferred: str) -> None:
         """The first member to be visited decides for its group."""
-        device = self._chosen.get(group)
-        if device is None:
+        if not group.device:
             candidates = group.candidates(self._soft)
             if not candidates:
                 self._problems.append(self._explain(group))
@@ -52,7 +56,8 @@ class Placer:
                 device = preferred
             else:
                 device = self._default if self._default in candidates else candidates[0]
-            self._chosen[group] = device = device or self._default
+            group.device, group.number = device or self._default, next(self._group_numbers)
+        device, node.group = group.device, group.number
         # In a group that cannot be placed, each member is shown where it could run.
         node.device = device if device in node.supported or not node.supported else node.supported[0]
 

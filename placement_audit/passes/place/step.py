@@ -76,8 +76,9 @@ def _place(
         if node.frame.single_device and default not in node.supported and (node.consumers or node.kind.stateful):
             node.assigned = default
     release = releases.order(step.target.tensorflow)
-    placer = Placer(devices, default, soft=trace.soft_placement, matches_identities=release >= _IDENTITY_RULE_SINCE)
-    step.problems += placer.run(nodes, numbers)
+    matches_identities = release >= _IDENTITY_RULE_SINCE
+    placer = Placer(devices, default, numbers, soft=trace.soft_placement, matches_identities=matches_identities)
+    step.problems += placer.run(nodes)
     step.problems += resources_out_of_reach(nodes)
     for node in nodes:
         node.on_host = node.device == "CPU" or support[node.kind].host_memory
