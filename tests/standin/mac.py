@@ -8,6 +8,7 @@ import sys
 from tests.standin import building, faults, tables
 
 ROOT = building.HERE.parents[1]
+AS_APPLE_SILICON = {"PYTHONPATH": os.pathsep.join(map(str, (building.HERE / "site", ROOT)))}  # with no plugin
 
 
 class ThisMachine:

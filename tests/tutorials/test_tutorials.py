@@ -1,13 +1,11 @@
 """With `enable_rewrites()`, on the stand-in with the plugin's faults, tutorial-style models train as on the CPU."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from tests.standin import StandIn
-from tests.standin.mac import ROOT
+from tests.standin.mac import AS_APPLE_SILICON, ThisMachine
 from tests.tutorials.measure import MODELS
 
 pytestmark = pytest.mark.standin
@@ -23,8 +21,8 @@ def by_name(result):
 
 def left_off_the_gpu(names):
     """Check that each model needs the line, is told so, and gets the CPU's losses with it. Returns the unclean ones."""
-    command = [sys.executable, *MEASURE, "plain", *names]
-    plain = by_name(subprocess.run(command, cwd=ROOT, capture_output=True, text=True))
+    # The reference is a Mac without the plugin: there, Keras 2 takes "nadam" for its legacy class, with other numbers.
+    plain = by_name(ThisMachine().python(*MEASURE, "plain", *names, env=AS_APPLE_SILICON, timeout=3600))
     rewritten = by_name(StandIn(plugin_faults=True).python(*MEASURE, "rewritten", *names, timeout=3600))
     for name in names:
         assert plain[name]["verdict"] != "clean", name
