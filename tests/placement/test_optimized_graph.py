@@ -126,6 +126,14 @@ def test_a_constant_predicate_leaves_one_branch(predicate, expected):
     assert sorted(work(graph)) == expected
 
 
+def test_a_needless_reshape_to_a_computed_shape_leaves_no_control_edge():
+    graph = Graph()
+    x = graph.input((None, 8))
+    shape = graph.op("Shape", x, dtype="int32", shape=(2,))
+    graph.returns(graph.op("Relu", graph.op("Reshape", x, shape)), shape)
+    assert work(graph).count("Reshape") == 0 and not named(graph, "Relu").controls
+
+
 def test_a_folded_shape_leaves_a_control_edge():
     def build(g, x):
         y = g.op("Relu", x)

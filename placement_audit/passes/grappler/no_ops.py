@@ -28,6 +28,8 @@ def _remove_if_no_op(node: Node) -> None:
     if node.op in IDENTITIES:
         bypass_identity(node)
     elif _changes_nothing(node):
+        if not is_static(node.outputs[0].shape):
+            del node.inputs[1:]  # `RemoveRedundantReshapeOrBroadcastTo` leaves no control edge from the shape
         forward(node, node.inputs[0], "model_pruning", f"a {node.op} that changes nothing")
 
 
