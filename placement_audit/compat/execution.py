@@ -35,6 +35,20 @@ def registered(functions: Sequence[bytes], entry: str) -> Iterator[Callable[[lis
         yield lambda arguments: list(execute.execute(entry, outputs, arguments, attrs, runtime) or ())
 
 
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    """Run the functions that this thread calls as they were traced. Optimizing one takes longer than a few calls."""
+    runtime = context.context()
+    before = runtime.function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = before
+
+
 def iterator_handle(iterator: Any) -> Any:
     return iterator._iterator_resource
 

@@ -24,7 +24,7 @@ ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion",
 
 
 @contextlib.contextmanager
-def updates_copied(origins: OriginRecorder) -> Iterator[None]:
+def updates_copied(origins: OriginRecorder | None = None) -> Iterator[None]:
     """Copy updates in this thread. The graph is the same as without, node for node."""
     apis = [keras.api.optimizers for keras in loaded_kerases() if keras.major == 3]
     classes = [getattr(api, name) for api in apis for name in ELEMENTWISE if hasattr(api, name)]
@@ -37,7 +37,7 @@ def updates_copied(origins: OriginRecorder) -> Iterator[None]:
 
 
 class _Copier:
-    def __init__(self, classes: list[type], origins: OriginRecorder) -> None:
+    def __init__(self, classes: list[type], origins: OriginRecorder | None) -> None:
         self._origins = origins
         self._classes = classes
         self._slots: dict[int, Callable[[Weight], dict[str, Weight]]] = {}  # by id of the optimizer
@@ -70,7 +70,9 @@ class _Copier:
         if recording is None:
             self._recordings[kind] = op_replay.Recording(graph, update, [gradient, *handles])
         elif recording.can_replay:
-            self._origins.add(graph, recording.replay([gradient, *handles]))
+            copies = recording.replay([gradient, *handles])
+            if self._origins is not None:
+                self._origins.add(graph, copies)
             mark_as_used(variables)
         else:
             update()

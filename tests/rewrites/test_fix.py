@@ -262,3 +262,13 @@ def test_a_file_that_would_compute_wrong_numbers_once_loaded_is_not_written(tmp_
     with pytest.raises(AuditError, match=r"does not survive saving and loading .*ignores the mask"):
         save_fixed(result, tmp_path / "fixed.keras")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.thorough
+def test_a_deep_network_whose_training_amplifies_rounding_is_fixed():
+    keras.utils.set_random_seed(0)
+    hidden = [layers.Dense(100, "selu", kernel_initializer="lecun_normal") for _ in range(20)]
+    model = keras.Sequential([keras.Input([3072]), *hidden, layers.AlphaDropout(0.1), layers.Dense(10, "softmax")])
+    model.compile("nadam", "sparse_categorical_crossentropy")
+    result = fix(model, np.random.rand(32, 3072).astype("float32"), np.arange(32) % 10, target="metal")
+    assert result.report.verdict == "clean" and [each.effect for each in result.applied] == ["same"]

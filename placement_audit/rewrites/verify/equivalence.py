@@ -24,6 +24,8 @@ _VALUE_TOLERANCE = 200  # roundings, relative to a tensor's largest value
 _LOOSEST = 0.02  # for 16-bit floats
 _UPDATE_TOLERANCE = 1e-3  # relative to how far training moved a weight
 _NOISE_FACTOR = 10  # times what a rounding error in the weights does
+# Where training amplifies rounding, two runs' errors can be this far apart: each hangs on a few values near a kink.
+_NOISE_SPREAD = 100
 _POINTS = (*EXTREMES, 1e-3, -1e-3, 0.5, -0.5, 3.0, -3.0, 20.0, -20.0)
 
 
@@ -136,7 +138,7 @@ class ReferenceRun:
             return "", "the original's own weights do not stay finite"
         moves = [as_real(end) - as_real(start) for start, end in zip(old.start, old.end, strict=True)]
         total = norm([move for move, trains in zip(moves, old.trainable, strict=True) if trains])
-        worst, noises = 0.0, []
+        worst, noises, is_doubtful = 0.0, [], False
         for start, end, (source, transform) in zip(new.start, new.end, origins, strict=True):
             move = as_real(end) - as_real(start)
             expected = transform(moves[source]) if source is not None else np.zeros_like(move)
@@ -145,7 +147,9 @@ class ReferenceRun:
             allowed = max(_UPDATE_TOLERANCE, 10 * self.runner.epsilon) * norm([expected]) + np.nan_to_num(rounding)
             if error > allowed and source is not None:
                 noise = transform(as_real(self.jittered.end[source]) - as_real(self.jittered.start[source])) - expected
-                allowed += _NOISE_FACTOR * np.nan_to_num(norm([noise]), posinf=0)
+                noise_size = np.nan_to_num(norm([noise]), posinf=0)
+                is_doubtful |= error > allowed + _NOISE_FACTOR * noise_size
+                allowed += _NOISE_SPREAD * noise_size
                 noises.append(noise)
             if error > allowed:
                 worst = max(worst, max_difference(move, expected))
@@ -153,7 +157,8 @@ class ReferenceRun:
             return f"after {STEPS} steps the weights {_by(worst)}", ""
         if any(old.trainable) and not total:
             return "", f"{STEPS} steps do not move the weights"
-        return "", "rounding alone changes the training run" if _NOISE_FACTOR * norm(noises) > total else ""
+        is_doubtful |= _NOISE_FACTOR * norm(noises) > total
+        return "", "rounding alone changes the training run" if is_doubtful else ""
 
 
 def _compared(response: Response, origins: Sequence[tuple[int | None, Transform]]) -> dict[str, list[Array]]:

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from placement_audit import own_faults
 from placement_audit.compat import model_editing
+from placement_audit.compat.execution import without_grappler
+from placement_audit.compat.graph_building import without_needless_work
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants
 from placement_audit.compat.tensorflow import tf
@@ -31,6 +33,7 @@ from placement_audit.rewrites.verify.shared_state import sparing_globals
 from placement_audit.tracing.emulation.platform import as_this_machine
 from placement_audit.tracing.inferred_inputs import sample_batch
 from placement_audit.tracing.isolation.optimizer_slots import optimizer_on
+from placement_audit.tracing.repeated_updates import updates_copied
 
 STEPS = 4  # under momentum, dense and sparse updates agree after one step and part later
 EXTREMES = (0.0, 100.0, -100.0)
@@ -83,7 +86,7 @@ class ModelRunner:
 
         def run(jitter: bool) -> Measurement:
             copy, respond = kept or (copy_model(model, on_cpu=True), None)
-            with on_cpu(copy), sparing_globals(model):
+            with on_cpu(copy), sparing_globals(model), without_needless_work(), updates_copied(), without_grappler():
                 for variable, value in state:
                     variable.assign(value)
                 if not kept:

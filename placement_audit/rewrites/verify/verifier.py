@@ -10,6 +10,7 @@ from typing import Any
 
 from placement_audit import own_faults
 from placement_audit.errors import AuditError
+from placement_audit.garbage_collection import collector_paused
 from placement_audit.report.model import Effect, Finding, Report, Suggestion
 from placement_audit.report.phrases import join_truncated
 from placement_audit.rewrites import added_line
@@ -68,6 +69,7 @@ class Verifier:
         assert trial.report is not None
         return Verifier(dataclasses.replace(self.case, model=trial.model), trial.report, trial.measurement)
 
+    @collector_paused()
     def attempt(self, rewrite: Rewrite) -> Trial:
         # The user's code runs in each stage, and may raise anything.
         try:
