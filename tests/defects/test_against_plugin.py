@@ -12,7 +12,7 @@ from placement_audit.passes.metal_optimizers import find_updates
 from placement_audit.passes.metal_plugin import find_fusions
 from placement_audit.passes.place.step import place_step
 from tests.conftest import keras_major
-from tests.defects import optimizer_cases
+from tests.defects import optimizer_cases, random_networks
 from tests.defects.grappler_graphs import graphs_of
 from tests.standin import Case, StandIn, building, zoo
 from tools.kernel_tables import plugin, wheels
@@ -26,6 +26,10 @@ CASES = [
     *TRAINING,
     *(dataclasses.replace(case, step="predict") for case in TRAINING[::6]),
     *(Case(f"{optimizer_cases.__name__}:{name}") for name in optimizer_cases.NAMES),
+]
+RANDOM = [
+    Case(f"{random_networks.__name__}:network:{seed}", ("train", "train", "test", "predict")[seed % 4])
+    for seed in range(160)
 ]
 UPDATES = {
     "AdamUnfused": "ResourceApplyAdam",
@@ -70,11 +74,12 @@ def our_answer(case, target):
 
 @pytest.mark.tensorflow
 @pytest.mark.standin
-def test_the_same_patterns_are_fused_in_the_zoo():
+@pytest.mark.parametrize("cases", [CASES, RANDOM], ids=["zoo", "random"])
+def test_the_same_patterns_are_fused(cases):
     target = Target.resolve(StandIn().snapshot())
     library = plugin.library_in(wheels.download(wheels.plugin(target.plugin), building.cache_folder()))
     remapper, differences, steps, fused, possible = Remapper(library), {}, 0, 0, 0
-    for case, graphs in graphs_of(CASES).items():
+    for case, graphs in graphs_of(cases).items():
         if not graphs:  # it fails before Grappler
             continue
         try:
@@ -87,5 +92,5 @@ def test_the_same_patterns_are_fused_in_the_zoo():
             differences[str(case)] = sorted(certain - theirs), sorted(theirs - ours.keys()), our_rest, their_rest
         steps, fused, possible = steps + 1, fused + len(theirs), possible + len(ours) - len(certain)
     print(f"{steps - len(differences)} of {steps} steps agree, with {fused} fusions; we say 'may' of {possible}")
-    assert steps > len(CASES) / 2
+    assert steps > len(cases) / 2
     assert not differences, "\n".join(f"{name}: {difference}" for name, difference in differences.items())
