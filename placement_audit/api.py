@@ -19,7 +19,7 @@ from placement_audit.tracing import Step, Trace, trace
 
 
 def audit(
-    subject: Any,
+    subject: object,
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
@@ -73,7 +73,7 @@ class AuditRequest:
     observe: bool
     verify: bool
 
-    def trace(self, subject: Any) -> Trace:
+    def trace(self, subject: object) -> Trace:
         """The step as the program wrote it, before any rewrite."""
         return trace(
             subject,
@@ -85,7 +85,7 @@ class AuditRequest:
             copy_updates=not (self.observe or self.rewrite or enabled()),
         )
 
-    def predict(self, subject: Any) -> tuple[Trace, Report]:
+    def predict(self, subject: object) -> tuple[Trace, Report]:
         with collector_paused():
             traced = self.trace(subject)
             if self.rewrite or enabled():
@@ -94,7 +94,7 @@ class AuditRequest:
                 traced = as_rewritten(traced, self.target, self.rewrite)
             return traced, pipeline.predict(traced, self.target)
 
-    def complete(self, subject: Any, traced: Trace, report: Report) -> Report:
+    def complete(self, subject: object, traced: Trace, report: Report) -> Report:
         """Add to a prediction what a real run shows, if that was asked for, and the suggestions."""
         if self.observe:
             from placement_audit.runtime.observe import observe as observed

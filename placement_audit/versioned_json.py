@@ -82,7 +82,7 @@ def _why_not_json(source: str | bytes, error: Exception) -> str:
     return f"its JSON breaks at line {error.lineno}, column {error.colno} ({error.msg})"
 
 
-def convert(hint: Any, value: Any, *, key: str, problem: str) -> Any:
+def convert(hint: object, value: object, *, key: str, problem: str) -> Any:
     """`value` as the type `hint`. Keys that a record does not have are passed over: a later release may add some."""
     try:
         return _reader(hint)(value)

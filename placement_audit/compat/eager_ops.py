@@ -23,7 +23,7 @@ Handler = Callable[[str, Arguments, Callable[[Arguments], Any]], Any]
 def intercept(is_wanted: Callable[[str], bool], handler: Handler) -> None:
     """From now on, run each wanted op as `handler(op, arguments, run)`, where `run(arguments)` runs it."""
 
-    def fast_path(original: Any, runtime: Any, op: str, name: Any, *rest: Any) -> Any:
+    def fast_path(original: Callable[..., object], runtime: Any, op: str, name: Any, *rest: Any) -> Any:
         if not is_wanted(op):
             return original(runtime, op, name, *rest)
         names = _input_names(op)
@@ -36,7 +36,13 @@ def intercept(is_wanted: Callable[[str], bool], handler: Handler) -> None:
         return handler(op, {**dict(zip(names, rest, strict=False)), **attrs}, run)
 
     def slow_path(
-        original: Any, op_name: Any, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None
+        original: Callable[..., object],
+        op_name: Any,
+        num_outputs: int,
+        inputs: Any,
+        attrs: Any,
+        ctx: Any,
+        name: Any = None,
     ) -> Any:
         op = op_name.decode() if isinstance(op_name, bytes) else op_name
         if not is_wanted(op) or op_def(op) is None:  # the second is a traced function
@@ -57,7 +63,7 @@ def intercept(is_wanted: Callable[[str], bool], handler: Handler) -> None:
 def edit_graph_ops(is_wanted: Callable[[str], bool], edit: Callable[[str, Arguments], Arguments]) -> None:
     """From now on, add each wanted op to its graph with the arguments that `edit` returns."""
 
-    def apply(original: Any, op_type_name: str, name: Any = None, **arguments: Any) -> Any:
+    def apply(original: Callable[..., object], op_type_name: str, name: Any = None, **arguments: Any) -> Any:
         return original(op_type_name, name, **(edit(op_type_name, arguments) if is_wanted(op_type_name) else arguments))
 
     patch(op_def_library, "_apply_op_helper", apply)

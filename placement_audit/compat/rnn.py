@@ -7,6 +7,7 @@ from typing import Any
 from placement_audit.compat import quirks
 from placement_audit.compat.keras_base import Keras
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer
 
 _NEEDED: dict[str, object] = {
     "activation": "tanh",
@@ -21,7 +22,7 @@ _NEEDED: dict[str, object] = {
 _READ_AT_EACH_CALL = ("dropout", "recurrent_dropout")
 
 
-def obstacles_to_fusing(keras: Keras, layer: Any, *, constructor_only: bool = False) -> tuple[str, ...] | None:
+def obstacles_to_fusing(keras: Keras, layer: Layer, *, constructor_only: bool = False) -> tuple[str, ...] | None:
     """The arguments that prevent fusing, as they would be written. None for a layer that is not recurrent.
 
     With `constructor_only`, those that Keras 3's constructor looks at when it decides whether XLA may be used.
@@ -46,7 +47,7 @@ def has_fused_kernel(keras: Keras, layer: Any) -> bool:
     return is_bare or isinstance(layer, layers.LSTM | layers.GRU)
 
 
-def declared_time_steps(keras: Keras, layer: Any) -> int | None:
+def declared_time_steps(keras: Keras, layer: Layer) -> int | None:
     """The length of the sequences that a Functional or Sequential model gives the layer, if it is always the same."""
     shapes = [inputs[0].shape for call in layer._inbound_nodes if (inputs := keras.node_inputs(call))]  # type: ignore[attr-defined]
     axis = 0 if getattr(layer, "time_major", False) else 1

@@ -12,6 +12,7 @@ from placement_audit.compat import graphs
 from placement_audit.compat.op_defs import shape_of
 from placement_audit.compat.patch import Patch, patch
 from placement_audit.compat.tensorflow import context, tf
+from placement_audit.compat.types import Graph
 from placement_audit.ir.trace import Shape
 
 _RENAMED = re.compile(r"_\d+$")  # what a node gets when an argument has taken its name
@@ -25,7 +26,9 @@ def redirect_calls(choose: Callable[[bytes, bool, Sequence[Any]], bytes], rename
     original function there, and adds the user's stack trace.
     """
 
-    def call(original: Any, self: Any, name: bytes, /, tensor_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        original: Callable[..., object], self: Any, name: bytes, /, tensor_inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         chosen = choose(name, "CPU" in self.device_name, tensor_inputs)
         try:
             return original(self, chosen, tensor_inputs, *args, **kwargs)
@@ -40,7 +43,7 @@ def redirect_calls(choose: Callable[[bytes, bool, Sequence[Any]], bytes], rename
 def after_each_removal(listener: Callable[[bytes], None]) -> Patch:
     """Tell `listener` the name of each function that is freed. The garbage collector may call it at any moment."""
 
-    def remove(original: Any, self: Any, /, name: Any) -> None:
+    def remove(original: Callable[..., object], self: Any, /, name: Any) -> None:
         original(self, name)
         listener(tf.compat.as_bytes(name))
 
@@ -68,12 +71,12 @@ def graph_being_called(name: bytes) -> Any:
     return None
 
 
-def name_in_graph(graph: Any, node: str) -> str:
+def name_in_graph(graph: Graph, node: str) -> str:
     """The name in the Python graph of a FunctionDef's node."""
     return node if graph is None or _operation(graph, node) is not None else _RENAMED.sub("", node)
 
 
-def _operation(graph: Any, name: str) -> Any:
+def _operation(graph: Graph, name: str) -> Any:
     try:
         return graph.get_operation_by_name(name)
     except (KeyError, IndexError, ValueError):
@@ -99,7 +102,7 @@ def graph_shapes(definition: Any, graph: Any) -> Callable[[str], Sequence[Shape]
 class RuntimeLibrary:
     """A registered function with its Python graph, if that is known, and everything that it calls."""
 
-    def __init__(self, entry: str, graph: Any) -> None:
+    def __init__(self, entry: str, graph: Graph) -> None:
         self._functions = {} if graph is None else dict(graphs.functions_under(graph))
         self._graphs = {entry: graph}
         self._definitions: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from placement_audit.defects.fixes import WITHOUT_PASS
@@ -12,7 +13,7 @@ from placement_audit.defects.record import EMULATED, Defect, Evidence, OpCall, P
 _WITH_FLOAT16 = releases("1.0.0", "1.2.0")  # 0.8.0 has the fused kernels in float32 alone
 
 
-def _dense_relu(tf: Any) -> Results:
+def _dense_relu(tf: ModuleType) -> Results:
     def dense(x: Any, kernel: Any, bias: Any) -> Any:
         return tf.nn.relu(tf.nn.bias_add(tf.matmul(x, kernel), bias)) * 2.0
 
@@ -52,7 +53,7 @@ def _is_grouped(call: OpCall) -> bool | None:
     return channels is not None and per_group is not None and channels != per_group
 
 
-def _grouped_convolution(tf: Any) -> Results:
+def _grouped_convolution(tf: ModuleType) -> Results:
     x, kernel, bias = sample(tf, 1, 4, 4, 4), sample(tf, 2, 2, 2, 6), sample(tf, 6)
     with tf.device("CPU"):
         groups = zip(tf.split(x, 2, -1), tf.split(kernel, 2, -1), strict=True)
@@ -79,7 +80,7 @@ FUSED_CONV_GROUPS = Defect(
 )
 
 
-def _both_precisions(tf: Any) -> Results:
+def _both_precisions(tf: ModuleType) -> Results:
     def dense(x: Any, kernel: Any, bias: Any) -> Any:
         return tf.nn.bias_add(tf.matmul(x, kernel), bias) * 2.0
 

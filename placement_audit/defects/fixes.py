@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from placement_audit.advice import ADDED_LINE
@@ -45,6 +46,6 @@ def on_cpu(statement: str, probe: ProbeFunction | None = None) -> Fix:
     )
 
 
-def _under_cpu_scope(tf: Any, probe: ProbeFunction) -> tuple[Any, Any]:
+def _under_cpu_scope(tf: ModuleType, probe: ProbeFunction) -> tuple[Any, Any]:
     with tf.device("CPU"):
         return probe(tf)

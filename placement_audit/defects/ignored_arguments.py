@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from placement_audit.defects.fixes import REWRITE, on_cpu
@@ -23,11 +24,11 @@ def _has_mask(call: OpCall) -> bool | None:
     return True if call.op == "CudnnRNNV3" or call.producer(_LENGTHS) == "Sum" else None
 
 
-def _plain(tf: Any, kind: str) -> Any:
+def _plain(tf: ModuleType, kind: str) -> Any:
     return getattr(tf.keras.layers, kind)(3)
 
 
-def _masked(tf: Any, make_layer: Callable[[Any, str], Any] = _plain) -> Results:
+def _masked(tf: ModuleType, make_layer: Callable[[Any, str], Any] = _plain) -> Results:
     """The last output for a sequence with masked padding, and for the same sequence without the padding."""
     x, mask = sample(tf, 2, 5, 4), tf.sequence_mask([5, 2], 5)
     got, expected = [], []
@@ -40,11 +41,11 @@ def _masked(tf: Any, make_layer: Callable[[Any, str], Any] = _plain) -> Results:
     return tf.concat(got, 0).numpy(), tf.concat(expected, 0).numpy()
 
 
-def _without_cudnn(tf: Any, kind: str) -> Any:
+def _without_cudnn(tf: ModuleType, kind: str) -> Any:
     return getattr(keras_of(tf, 3).layers, kind)(3, use_cudnn=False)
 
 
-def _from_cell(tf: Any, kind: str) -> Any:
+def _from_cell(tf: ModuleType, kind: str) -> Any:
     layers = keras_of(tf, 2).layers
     return layers.RNN(getattr(layers, f"{kind}Cell")(3))
 
@@ -97,7 +98,7 @@ def _has_other_options(call: OpCall) -> bool:
     return attrs.get("rnn_mode") in ("rnn_tanh", "rnn_relu") or attrs.get("direction") == "bidirectional" or layers > 1
 
 
-def _tanh_cell(tf: Any) -> Results:
+def _tanh_cell(tf: ModuleType) -> Results:
     """With every weight and bias equal, the layout of the parameters does not matter."""
     x, state, params = sample(tf, 1, 2, 3), tf.zeros((1, 2, 2)), tf.fill([2 * (3 + 2 + 2)], 0.25)
     with tf.device("CPU"):
@@ -130,7 +131,7 @@ RNN_OPTIONS = Defect(
 )
 
 
-def _after_update(tf: Any, update: Callable[..., Any], slots: int) -> Results:
+def _after_update(tf: ModuleType, update: Callable[..., Any], slots: int) -> Results:
     """A variable after one update by a raw op, on the default device and on the CPU."""
 
     def updated() -> Any:
@@ -143,7 +144,7 @@ def _after_update(tf: Any, update: Callable[..., Any], slots: int) -> Results:
     return updated(), expected
 
 
-def _nesterov_adam(tf: Any) -> Results:
+def _nesterov_adam(tf: ModuleType) -> Results:
     def update(grad: Any, var: Any, m: Any, v: Any) -> None:
         rates = {"beta1_power": 0.5, "beta2_power": 0.5, "lr": 1.0, "beta1": 0.5, "beta2": 0.5, "epsilon": 1e-7}
         tf.raw_ops.ResourceApplyAdam(var=var, m=m, v=v, grad=grad, use_nesterov=True, **rates)
@@ -168,7 +169,7 @@ ADAM_NESTEROV = Defect(
 )
 
 
-def _frozen_adagrad(tf: Any) -> Results:
+def _frozen_adagrad(tf: ModuleType) -> Results:
     def update(grad: Any, var: Any, accum: Any) -> None:
         tf.raw_ops.ResourceApplyAdagradV2(var=var, accum=accum, lr=1.0, epsilon=1e-7, grad=grad, update_slots=False)
 
@@ -192,7 +193,7 @@ ADAGRAD_UPDATE_SLOTS = Defect(
 )
 
 
-def _small_log1p(tf: Any) -> Results:
+def _small_log1p(tf: ModuleType) -> Results:
     return against_cpu(tf, tf.math.log1p, tf.constant([1e-10, -1e-9, 3e-8]))
 
 

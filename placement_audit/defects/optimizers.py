@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from placement_audit.defects.fixes import OPTIONS_OFF, REWRITE, SWITCH_OFF
@@ -14,7 +15,7 @@ from placement_audit.defects.record import EMULATED, Defect, Evidence, Fix, Prob
 _MISSING_NODE = r"Mutation::Apply error: fanout '[^']{0,300}' exist for missing node '(?:[^']{0,300}/)?"
 
 
-def _train(tf: Any, name: str, sizes: Sequence[int], legacy: bool = False, **arguments: float) -> Results:
+def _train(tf: ModuleType, name: str, sizes: Sequence[int], legacy: bool = False, **arguments: float) -> Results:
     """Weights after two steps, as graphs on the default device and eagerly on the CPU. Each size gives one graph."""
     optimizers = keras_of(tf, 2).optimizers
 

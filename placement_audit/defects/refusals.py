@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 from placement_audit.defects.fixes import REWRITE, on_cpu
@@ -14,7 +15,7 @@ def _has_rank_5(call: OpCall) -> bool:
     return len(call.attrs.get("data_format", "")) == 5 or len(call.shape(0) or ()) == 5
 
 
-def _normalize_volume(tf: Any, fused: bool = True) -> Results:
+def _normalize_volume(tf: ModuleType, fused: bool = True) -> Results:
     def normalize(x: Any, scale: Any, offset: Any) -> Any:
         if fused:
             return tf.compat.v1.nn.fused_batch_norm(x, scale, offset, epsilon=1e-3, data_format="NDHWC")[0]
@@ -56,14 +57,14 @@ BATCHNORM_RANK_5 = Defect(
 )
 
 
-def _random_integers(tf: Any) -> Results:
+def _random_integers(tf: ModuleType) -> Results:
     """A GPU need not draw the CPU's series, so only the bounds are checked."""
     draw = as_graph(tf, lambda seed: tf.random.stateless_uniform([64], seed, 3, 9, tf.int32))
     drawn = draw(tf.constant([1, 2])).numpy()
     return drawn, drawn.clip(3, 8)
 
 
-def _scaled_floats(tf: Any) -> Results:
+def _scaled_floats(tf: ModuleType) -> Results:
     draw = as_graph(tf, lambda seed: tf.cast(tf.floor(tf.random.stateless_uniform([64], seed, 3, 9)), tf.int32))
     drawn = draw(tf.constant([1, 2])).numpy()
     return drawn, drawn.clip(3, 8)
@@ -104,7 +105,7 @@ STATELESS_INTEGERS = Defect(
 )
 
 
-def _batched_gather(tf: Any, from_variable: bool = True) -> Results:
+def _batched_gather(tf: ModuleType, from_variable: bool = True) -> Results:
     values, indices = sample(tf, 2, 5, 3), tf.constant([[4, 0], [1, 1]])
     table = tf.Variable(values)
 
@@ -147,7 +148,7 @@ def _pools_channels(call: OpCall) -> bool:
     return len(window) == 4 and window[1 if call.attrs.get("data_format") == "NCHW" else 3] != 1
 
 
-def _pool_channels(tf: Any, by_reshaping: bool = False) -> Results:
+def _pool_channels(tf: ModuleType, by_reshaping: bool = False) -> Results:
     def pool(x: Any) -> Any:
         if by_reshaping:
             return tf.reduce_max(tf.reshape(x, [1, 2, 2, 2, 2]), -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any
 
 from placement_audit.defects.fixes import on_cpu
@@ -17,7 +18,7 @@ def _longer_than(call: OpCall, position: int, limit: int) -> bool | None:
     return None if length is None else length > limit
 
 
-def _two_draws(tf: Any) -> Results:
+def _two_draws(tf: ModuleType) -> Results:
     """Whether two draws are equal, and that they should not be."""
     draw = as_graph(tf, lambda: tf.random.uniform([32]))
     return tf.cast(tf.reduce_all(draw() == draw()), tf.float32).numpy(), tf.zeros([]).numpy()
@@ -50,7 +51,7 @@ def _takes_more_than_16(call: OpCall) -> bool | None:
     return _longer_than(call, 0, 16) if k is None else k > 16
 
 
-def _long_sort(tf: Any) -> Results:
+def _long_sort(tf: ModuleType) -> Results:
     return against_cpu(tf, lambda x: tf.math.top_k(x, 40).values, sample(tf, 40))
 
 
@@ -74,7 +75,7 @@ SHORT_SORT = Defect(
 )
 
 
-def _wide_convolution(tf: Any) -> Results:
+def _wide_convolution(tf: ModuleType) -> Results:
     x, kernel = sample(tf, 1, 1, 2, 1), sample(tf, 1, 1, 1, 65_537)
     return against_cpu(tf, lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "VALID"), x, kernel)
 
@@ -96,7 +97,7 @@ MANY_FILTERS = Defect(
 )
 
 
-def _lstm_gradient(tf: Any, policy: str = "mixed_float16") -> Results:
+def _lstm_gradient(tf: ModuleType, policy: str = "mixed_float16") -> Results:
     """The gradient of an LSTM's input under the policy, and in float32."""
 
     def gradient(policy: str) -> Any:

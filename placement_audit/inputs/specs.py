@@ -12,7 +12,7 @@ import numpy as np
 from placement_audit.compat.datasets import declared_batch_size, spec_of_one_replica
 from placement_audit.compat.keras import Keras
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Nest
+from placement_audit.compat.types import Nest, Spec
 from placement_audit.errors import AuditError
 
 DEFAULT_BATCH_SIZE = 32
@@ -79,7 +79,7 @@ def batch_of(keras: Keras, inputs: Sequence[Any], batch_size: int | None) -> Bat
     rows: list[int] = []
     size = batch_size or DEFAULT_BATCH_SIZE
 
-    def batched(leaf: Any) -> Any:
+    def batched(leaf: object) -> Any:
         spec = _spec_of(leaf, keras)
         if spec.shape.rank == 0:
             raise AuditError(f"Each input needs a batch dimension, and one is the scalar {leaf!r}.")
@@ -131,7 +131,7 @@ def is_stream(source: object) -> bool:
     return not whole and (hasattr(source, "__getitem__") or hasattr(source, "__iter__"))
 
 
-def with_batch(spec: Any, size: int | None) -> Any:
+def with_batch(spec: Spec, size: int | None) -> Any:
     if not isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec) or not spec.shape.rank:
         return spec
     shape = [size, *spec.shape[1:]]
@@ -169,7 +169,7 @@ def _first_of(source: Any) -> Any:
         raise AuditError(f"Cannot read a batch from a {type(source).__name__}: {error}.") from error
 
 
-def _spec_of(leaf: Any, keras: Keras) -> Any:
+def _spec_of(leaf: object, keras: Keras) -> Any:
     if isinstance(leaf, tf.TypeSpec):
         return leaf
     floatx = keras.api.backend.floatx()
@@ -208,7 +208,7 @@ def _dtype_of(array: Any) -> Any:
         raise AuditError(f"An input has the dtype {array.dtype}, which TensorFlow lacks.") from None
 
 
-def _made_up(spec: Any, generator: np.random.Generator) -> Any:
+def _made_up(spec: Spec, generator: np.random.Generator) -> Any:
     shape = [8 if size is None else size for size in spec.shape]
     if spec.dtype == tf.string:
         return generator.choice(["alpha", "beta", "gamma"], shape).astype(object)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from placement_audit.compat.op_defs import FunctionDef, NodeDef, argument_dtypes, attrs_of, dtype_name, op_def
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Proto
 from placement_audit.ir.devices import parse_device
 from placement_audit.ir.op_facts import CALLS, SHAPE_READERS
 from placement_audit.ir.trace import Shape
@@ -55,10 +56,15 @@ class Note(NamedTuple):
 
 
 class Replacer(Protocol):
-    def has_kernel(self, node: Any) -> bool: ...
+    def has_kernel(self, node: Proto) -> bool: ...
 
     def splice(
-        self, body: Body, node: Any, build: Callable[..., Any], inputs: Sequence[str], parameters: tuple[Hashable, ...]
+        self,
+        body: Body,
+        node: Proto,
+        build: Callable[..., Any],
+        inputs: Sequence[str],
+        parameters: tuple[Hashable, ...],
     ) -> None: ...
 
 
@@ -102,7 +108,7 @@ class Body:
         """The NodeDef, or None for an argument."""
         return self.nodes.get(reference.lstrip("^").partition(":")[0])
 
-    def readers(self, node: Any) -> list[Any]:
+    def readers(self, node: Proto) -> list[Any]:
         """The nodes that take one of this node's outputs, once for each edge, as of the last `refresh`."""
         return self._readers.get(node.name, [])
 
@@ -114,18 +120,18 @@ class Body:
                 readers[reference.partition(":")[0]].append(node)
         return readers
 
-    def is_returned(self, node: Any) -> bool:
+    def is_returned(self, node: Proto) -> bool:
         return any(reference.partition(":")[0] == node.name for reference in self.definition.ret.values())
 
     @staticmethod
-    def inputs(node: Any) -> list[str]:
+    def inputs(node: Proto) -> list[str]:
         """Without the control inputs."""
         return [reference for reference in node.input if reference[0] != "^"]
 
-    def outputs(self, node: Any) -> list[str]:
+    def outputs(self, node: Proto) -> list[str]:
         return list(self._described_outputs(node))
 
-    def _described_outputs(self, node: Any) -> dict[str, tuple[int, str]]:
+    def _described_outputs(self, node: Proto) -> dict[str, tuple[int, str]]:
         if node.name not in self._outputs:
             signature = op_def(node.op) or self.library.definition(node.op).signature
             groups = argument_dtypes(signature.output_arg, attrs_of(node)).items()
@@ -190,7 +196,7 @@ class Body:
         distinct = producer == "Unique" and origin.endswith(":y:0")
         return Operand(self.dtype(reference), self.shape(reference), self.value(reference, depth), producer, distinct)
 
-    def op(self, node: Any) -> Op:
+    def op(self, node: Proto) -> Op:
         attrs, operands = attrs_of(node), map(self.operand, self.inputs(node))
         groups = argument_dtypes(op_def(node.op).input_arg, attrs)
         inputs = {name: tuple(next(operands) for _ in dtypes) for name, dtypes in groups.items()}
@@ -216,7 +222,7 @@ class Body:
         """An old `Defun` is called by its name, as if it were an op."""
         return op_def(op_type) is None
 
-    def has_kernel(self, node: Any) -> bool:
+    def has_kernel(self, node: Proto) -> bool:
         """Whether the target's GPU has a kernel for the node."""
         return self._replacer.has_kernel(node)
 
@@ -232,14 +238,14 @@ class Body:
         device = parse_device(node.device).type if node.device else None
         return self.call.on_cpu if device is None else device == "CPU"
 
-    def add(self, node: Any, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> Any:
+    def add(self, node: Proto, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> Any:
         """Add a copy of a NodeDef, and return it. `source` is the function and the node that it stands for."""
         added = self.definition.node_def.add()
         added.CopyFrom(node)
         self.adopt(added, source, shapes)
         return added
 
-    def adopt(self, node: Any, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> None:
+    def adopt(self, node: Proto, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> None:
         """Like `add`, for a node that is already in `definition`."""
         self.nodes[node.name] = node
         self.sources[node.name] = self.sources.get(source[1], source) if source[0] == self.call.function else source
@@ -258,7 +264,7 @@ class Body:
             name += "_"
         return name
 
-    def replace(self, node: Any, build: Callable[..., Any], inputs: Sequence[str], *parameters: Hashable) -> None:
+    def replace(self, node: Proto, build: Callable[..., Any], inputs: Sequence[str], *parameters: Hashable) -> None:
         """Compute the node's outputs as `build(*tensors, *parameters)`, from any tensors of this function.
 
         `build` is treated as the replacement of a single op is, and may raise `Refusal`. It is traced once for each
@@ -266,7 +272,7 @@ class Body:
         """
         self._replacer.splice(self, node, build, inputs, parameters)
 
-    def remove(self, node: Any, outputs: Sequence[str] = (), effects: Sequence[str] = ()) -> None:
+    def remove(self, node: Proto, outputs: Sequence[str] = (), effects: Sequence[str] = ()) -> None:
         """At the next `commit`, drop the node and whatever only it needed. Its readers get `outputs` instead.
 
         Whatever waited for it then waits for the nodes that `effects` names, or else for the outputs.
@@ -287,11 +293,11 @@ class Body:
             self._redirected, self._removed = {}, set()
         self.refresh()
 
-    def roll_back(self, definition: Any) -> None:
+    def roll_back(self, definition: Proto) -> None:
         self.definition, self._redirected, self._removed, self._values = definition, {}, set(), {}
         self.refresh()
 
-    def applied(self, node: Any) -> None:
+    def applied(self, node: Proto) -> None:
         """Count the node among those that the running rewrite has changed."""
         self.notes.append(Note(node.op, node.name))
 
@@ -299,5 +305,5 @@ class Body:
         """Like `applied`, for a change to the function's own attrs."""
         self.notes.append(Note("PartitionedCall", ""))
 
-    def refused(self, node: Any, reason: str) -> None:
+    def refused(self, node: Proto, reason: str) -> None:
         self.notes.append(Note(node.op, node.name, reason))

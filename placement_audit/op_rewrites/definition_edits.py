@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from placement_audit.compat.op_defs import op_def
+from placement_audit.compat.types import Proto
 
 
-def redirect(definition: Any, redirected: Mapping[str, str]) -> None:
+def redirect(definition: Proto, redirected: Mapping[str, str]) -> None:
     """Replace references everywhere. One that starts with "^" is a control edge."""
 
     def final(reference: str) -> str:
@@ -26,7 +27,7 @@ def redirect(definition: Any, redirected: Mapping[str, str]) -> None:
         definition.control_ret[name] = final(f"^{node_name}")[1:]
 
 
-def prune(definition: Any, nodes: Mapping[str, Any], removed: set[str], candidates: list[str]) -> None:
+def prune(definition: Proto, nodes: Mapping[str, Any], removed: set[str], candidates: list[str]) -> None:
     """Delete `removed`; then, of `candidates` and of the nodes that fed a deleted one, those that nothing needs."""
 
     def names(references: Iterable[str]) -> list[str]:

@@ -46,7 +46,11 @@ def patches(target: Callable[[], Target | None], selection: Selection, record: R
 
 
 def _masked_rnn(
-    target: Callable[[], Target | None], note: Callable[[Change], None], original: Any, /, **arguments: Any
+    target: Callable[[], Target | None],
+    note: Callable[[Change], None],
+    original: Callable[..., object],
+    /,
+    **arguments: Any,
 ) -> Any:
     machine = target() if tf.executing_eagerly() else None
     if machine is None or all(defect.name != "ignored-mask" for defect in defects_of(machine)):
@@ -67,7 +71,9 @@ def _masked_rnn(
     return masks.masked(original, x, h, c, tf.convert_to_tensor(params), lengths, attrs)
 
 
-def _update(op_type: str, target: Callable[[], Target | None], original: Any, /, **arguments: Any) -> Any:
+def _update(
+    op_type: str, target: Callable[[], Target | None], original: Callable[..., object], /, **arguments: Any
+) -> Any:
     """Run the update as a function of one op, which the gate then rewrites."""
     machine = target() if tf.executing_eagerly() else None
     if machine is None or ":CPU:" in getattr(arguments.get("var"), "device", ":CPU:"):

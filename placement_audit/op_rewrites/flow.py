@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.ir.op_facts import CALLS, CONDITIONALS
 from placement_audit.op_rewrites.lazy import tf
 
@@ -25,12 +26,12 @@ _MAY_VANISH = frozenset(
 _NEUTRAL = {"Add": 0, "AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "Div": 1, "Pow": 1}
 
 
-def is_boundary(body: Body, node: Any) -> bool:
+def is_boundary(body: Body, node: Proto) -> bool:
     """Whether the node calls a function that may be inlined. A condition that is a constant leaves one branch."""
     return node.op in CALLS or node.op in CONDITIONALS or body.is_function(node.op)
 
 
-def passed_on(body: Body, node: Any) -> list[str]:
+def passed_on(body: Body, node: Proto) -> list[str]:
     """The inputs that may take the place of the node's output."""
     inputs = body.inputs(node)
     if node.op in _MAY_VANISH or (node.op == "Cast" and body.dtype(inputs[0]) == body.dtype(body.outputs(node)[0])):
@@ -67,7 +68,7 @@ def sources(body: Body, reference: str) -> Iterator[str]:
         seen.update(new)
 
 
-def destinations(body: Body, node: Any) -> Iterator[Any]:
+def destinations(body: Body, node: Proto) -> Iterator[Any]:
     """Each node that may come to read this one's output directly, and None if the function may return it."""
     pending, seen = [node], {node.name}
     while pending:
@@ -104,7 +105,7 @@ def may_come_from(body: Body, reference: str, op_types: Collection[str]) -> bool
     )
 
 
-def may_go_to(body: Body, node: Any, op_types: Collection[str]) -> bool:
+def may_go_to(body: Body, node: Proto, op_types: Collection[str]) -> bool:
     """Whether one of these ops may come to read the node's output."""
     found = list(destinations(body, node))
     if any(reader is not None and reader.op in op_types for reader in found):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from placement_audit.compat.op_defs import attrs_of, op_def
+from placement_audit.compat.types import Proto
 from placement_audit.defects import Defect, OpCall, defects_of
 from placement_audit.ir.op_facts import SHAPE_QUERIES, needs_xla
 from placement_audit.ir.sizes import is_real_or_complex
@@ -33,7 +34,7 @@ class Needs:
     def _constrained_attrs(self, op_type: str) -> tuple[str, ...]:
         return tuple({name for kernel in self.target.kernels.kernels_for(op_type) for name in kernel.constraints})
 
-    def on_gpu(self, node: Any) -> bool:
+    def on_gpu(self, node: Proto) -> bool:
         """Whether the GPU has a kernel for the node that does not leave all its results in host memory."""
         attrs = node.attr
         key = (node.op, *[name in attrs and attrs[name].SerializeToString() for name in self._constrained(node.op)])
@@ -45,15 +46,15 @@ class Needs:
             )
         return self._on_gpu[key]
 
-    def has_kernel(self, node: Any) -> bool:
+    def has_kernel(self, node: Proto) -> bool:
         return self.on_gpu(node) or self._kernel(node) is not None
 
-    def _kernel(self, node: Any) -> Kernel | None:
+    def _kernel(self, node: Proto) -> Kernel | None:
         if needs_xla(node.op) and not self.target.has_xla:
             return None
         return self.target.kernels.find(node.op, "GPU", attrs_of(node))
 
-    def __call__(self, record: OpRewrite, body: Body, node: Any) -> bool:
+    def __call__(self, record: OpRewrite, body: Body, node: Proto) -> bool:
         if not self.on_gpu(node):
             if not record.replaces_missing_kernel or body.is_pinned(node):
                 return False
@@ -74,7 +75,7 @@ class Needs:
         return any(defect.applies(call) is not False for defect in defects)
 
 
-def handles_data(body: Body, node: Any, any_dtype: bool = False) -> bool:
+def handles_data(body: Body, node: Proto, any_dtype: bool = False) -> bool:
     """Whether the node is more than bookkeeping: shapes, indices, counters, scalar schedules and constants."""
     inputs = [Operand(body.dtype(reference), body.shape(reference)) for reference in body.inputs(node)]
     outputs = [Operand(body.dtype(reference), body.shape(reference)) for reference in body.outputs(node)]
@@ -120,7 +121,7 @@ def _is_constant(body: Body, start: Any) -> bool:
     return True
 
 
-def _sole_number(value: Any) -> Any:
+def _sole_number(value: object) -> Any:
     if not isinstance(value, tuple):
         return value
     numbers = set(map(_sole_number, value))

@@ -74,5 +74,5 @@ class Op:
         return self.target.kernels.find(op_type, "GPU", attrs) is not None
 
 
-def is_known(value: Any) -> bool:
+def is_known(value: object) -> bool:
     return all(map(is_known, value)) if isinstance(value, tuple) else value is not None

@@ -11,6 +11,7 @@ from typing import Any
 
 from placement_audit import own_faults
 from placement_audit.compat.op_defs import attrs_of, op_def
+from placement_audit.compat.types import Proto
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import registry, templates
 from placement_audit.op_rewrites.applying import apply, as_seen_by_replacement
@@ -38,7 +39,7 @@ class Replacer:
         self.running: list[tuple[Rewrite, str, str]] = []  # the rewrites in progress, each with its op and dtype
         self._templates: OrderedDict[Hashable, Template | str] = OrderedDict()
 
-    def has_kernel(self, node: Any) -> bool:
+    def has_kernel(self, node: Proto) -> bool:
         return self.needs.has_kernel(node)
 
     def check_measurements(self, record: Rewrite) -> None:
@@ -64,7 +65,7 @@ class Replacer:
                 yield from outcomes[:1]
         body.commit()
 
-    def _try(self, record: OpRewrite, body: Body, node: Any) -> str | None:
+    def _try(self, record: OpRewrite, body: Body, node: Proto) -> str | None:
         """Replace the node, or return the reason why not."""
         faults: list[str] = []
         with own_faults.reported(f"Building the replacement of {node.op}", faults):
@@ -74,7 +75,7 @@ class Replacer:
                 return str(refusal)
         return faults[0] if faults else None
 
-    def _replace(self, record: OpRewrite, body: Body, node: Any) -> None:
+    def _replace(self, record: OpRewrite, body: Body, node: Proto) -> None:
         op = body.op(node)
         step = record, op.type, op.attrs.get("T", "")
         if step in self.running or len(self.running) > _MAX_NESTING:
@@ -108,7 +109,12 @@ class Replacer:
         self._splice(chosen, body, node, body.inputs(node), shapes)
 
     def splice(
-        self, body: Body, node: Any, build: Callable[..., Any], inputs: Sequence[str], parameters: tuple[Hashable, ...]
+        self,
+        body: Body,
+        node: Proto,
+        build: Callable[..., Any],
+        inputs: Sequence[str],
+        parameters: tuple[Hashable, ...],
     ) -> None:
         """See `Body.replace`."""
         operands = tuple(body.operand(reference)._replace(producer=None) for reference in inputs)
@@ -116,7 +122,7 @@ class Replacer:
         template = self._template(key, lambda *tensors: build(*tensors, *parameters), operands)
         self._splice(template, body, node, inputs, template.body.shapes)
 
-    def _splice(self, template: Template, body: Body, node: Any, inputs: Sequence[str], shapes: Any) -> None:
+    def _splice(self, template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
         signature = template.body.definition.signature
         dtypes = [template.body.dtype(template.body.definition.ret[output.name]) for output in signature.output_arg]
         if dtypes != list(map(body.dtype, body.outputs(node))):

@@ -11,6 +11,7 @@ from typing import Any
 
 from placement_audit import own_faults
 from placement_audit.compat.op_defs import FunctionDef, attrs_of, named_functions
+from placement_audit.compat.types import Proto
 from placement_audit.ir.op_facts import CALLS, CONDITIONALS, DATASET_LOOPS, LOOPS, is_fused_rnn
 from placement_audit.op_rewrites import constants, registry
 from placement_audit.op_rewrites.body import Body, Call, Library, Note
@@ -171,7 +172,7 @@ class _Rewriter:
             callee.name = self.function(call)
         return any(self._names[call] != call.function for _, call in (*direct, *named))
 
-    def _call_of(self, body: Body, node: Any, function: str) -> Call:
+    def _call_of(self, body: Body, node: Proto, function: str) -> Call:
         call, definition = _call(body, node, function), self._library_of(body, function).definition(function)
         if node.op in DATASET_LOOPS:  # the function takes an element in place of the dataset, and the captures last
             shift = len(definition.signature.input_arg) - len(body.inputs(node))
@@ -186,7 +187,7 @@ class _Rewriter:
             owner = body.library
         return self.result.libraries.setdefault(function, owner) if owner else self._library
 
-    def _callees(self, body: Body, node: Any) -> list[Any]:
+    def _callees(self, body: Body, node: Proto) -> list[Any]:
         callees = named_functions(node)
         if node.op == "ScanDataset" and attrs_of(node)["use_default_device"]:
             return []
@@ -202,11 +203,11 @@ def _has_fused_rnn(nodes: Sequence[Any]) -> bool:
     return any(is_fused_rnn(node.op) for node in nodes)
 
 
-def _must_compile(definition: Any) -> bool:
+def _must_compile(definition: Proto) -> bool:
     return "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b
 
 
-def _call(body: Body, node: Any, function: str) -> Call:
+def _call(body: Body, node: Proto, function: str) -> Call:
     # A For's body takes the counter, where the op takes its start, limit and step.
     given = body.inputs(node)[1 if node.op in CONDITIONALS else 2 if node.op == "For" else 0 :]
     on_cpu = frozenset(i for i, x in enumerate(given) if body.call.cpu_resources and body.is_cpu_resource(x))

@@ -10,6 +10,7 @@ from typing import Any
 from placement_audit.compat.op_defs import function_attrs
 from placement_audit.compat.runtime_functions import RuntimeLibrary
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Proto, Tensor
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import constants
 from placement_audit.op_rewrites.applying import as_outputs
@@ -52,7 +53,7 @@ class TracedLibrary:
         return ()
 
 
-def _constant_or(operand: Operand, tensor: Any) -> Any:
+def _constant_or(operand: Operand, tensor: Tensor) -> Any:
     if operand.dtype in constants.DTYPES and is_known(operand.value) and operand.value != ():
         return tf.constant(operand.value, operand.dtype, operand.shape if is_known(operand.shape) else None)
     return tensor
@@ -68,7 +69,7 @@ class Template:
 
 
 def splice(
-    template: Template, body: Body, node: Any, inputs: Sequence[str], shapes: Callable[[str], Sequence[Shape] | None]
+    template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Callable[[str], Sequence[Shape] | None]
 ) -> None:
     """Put the template's nodes in the place of `node`. `shapes` gives those of a template's node."""
     definition = template.body.definition

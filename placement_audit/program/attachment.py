@@ -34,7 +34,7 @@ class Attachment:
         job = self._session.job
         return saved_model.load(job.program.name, job.unsafe, custom_objects)
 
-    def take(self, subject: Any, *inputs: Any) -> NoReturn:
+    def take(self, subject: object, *inputs: Any) -> NoReturn:
         """Do the job on a subject that the user has named, and end."""
         import placement_audit.compat.tensorflow  # noqa: F401 (without TensorFlow, this says what to install)
 

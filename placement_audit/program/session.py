@@ -119,7 +119,7 @@ class Session:
     def _may_create_files(self) -> bool:
         return os.getpid() == self._main_process and not self.has_stepped()
 
-    def _on_os_exit(self, original: Any, status: int) -> NoReturn:
+    def _on_os_exit(self, original: Callable[..., object], status: int) -> NoReturn:
         if os.getpid() == self._main_process:
             if status:
                 self.channel.send(Stopped(f"at {user_place()} the program exited with status {status}.", failed=True))
@@ -128,7 +128,7 @@ class Session:
             self.flush()
         _exit(status)
 
-    def _code_of_module(self, original: Any, loader: SourceFileLoader, name: str) -> Any:
+    def _code_of_module(self, original: Callable[..., object], loader: SourceFileLoader, name: str) -> Any:
         path = loader.get_filename(name)
         package = self.job.program.name.partition(".")[0] if self.job.program.kind == "module" else None
         if owner_of(path) == "user" or name.partition(".")[0] == package:

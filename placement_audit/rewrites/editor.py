@@ -11,7 +11,7 @@ from placement_audit.compat import model_editing, optimizers
 from placement_audit.compat.classes import is_a
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import named_layers
-from placement_audit.compat.types import Model, Optimizer
+from placement_audit.compat.types import Model, Optimizer, Weight
 from placement_audit.compat.variables import variables_of
 from placement_audit.errors import AuditError
 from placement_audit.rewrites.model.copy import copy_model
@@ -21,7 +21,7 @@ Transform = Callable[[Any], Any]
 _finished: contextvars.ContextVar[list[ModelEditor] | None] = contextvars.ContextVar("finished", default=None)
 
 
-def unchanged(value: Any) -> Any:
+def unchanged(value: object) -> Any:
     return value
 
 
@@ -36,7 +36,7 @@ class WeightMapping(NamedTuple):
 class ModelEditor:
     """A copy of a model that is being edited. It knows which weight of the original each of its own came from."""
 
-    def __init__(self, original: Any, convert: Transform = unchanged) -> None:
+    def __init__(self, original: Model, convert: Transform = unchanged) -> None:
         if not is_a(original, "Model"):
             raise AuditError(f"Only a Keras model can be rewritten, and this is a {type(original).__name__}.")
         self.model = copy_model(original, convert=convert)
@@ -85,7 +85,7 @@ class ModelEditor:
             if isinstance(given, str):  # the name may stand for another class on the target
                 model_editing.compile_arguments(self.model)["optimizer"] = given
 
-    def _mapping(self, weight: Any) -> WeightMapping:
+    def _mapping(self, weight: Weight) -> WeightMapping:
         return self._mappings.get(id(weight)) or WeightMapping(weight, weight)
 
     def _copy_slots(self, old: Any, new: Any) -> None:

@@ -16,6 +16,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 from placement_audit.compat import model_editing
@@ -24,6 +25,7 @@ from placement_audit.compat.keras import adapter_for, major_of
 from placement_audit.compat.layers import descendants, routes
 from placement_audit.compat.patch import unconverted
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Layer, Model
 from placement_audit.errors import AuditError
 from placement_audit.rewrites import saved_edits
 from placement_audit.rewrites.ops.equivalents import check_names, equivalent_ops
@@ -69,7 +71,9 @@ class Rewritten:
         return layer
 
 
-def _deserialize(keras: Any, module: str, name: str, registered: str | None, config: Any, custom_objects: Any) -> Any:
+def _deserialize(
+    keras: ModuleType, module: str, name: str, registered: str | None, config: Any, custom_objects: Any
+) -> Any:
     """Keras decides what the names stand for, under the same rules of safety as for any other layer."""
     if major_of(keras) == 2:  # in .h5 files and SavedModels, Keras 2 goes by `class_name` alone
         if registered and keras.utils.get_registered_object(registered, custom_objects):
@@ -80,51 +84,51 @@ def _deserialize(keras: Any, module: str, name: str, registered: str | None, con
     return keras.utils.deserialize_keras_object(described, custom_objects=custom_objects)
 
 
-def use_equivalents(model: Any, layer: Any, names: Iterable[str]) -> None:
+def use_equivalents(model: Model, layer: Layer, names: Iterable[str]) -> None:
     """From now on, and after loading, `layer` builds these ops out of others."""
     for route in _from_owners(model, layer):
         _extend(route[0], names, [])
     _announce(model)
 
 
-def remember(model: Any, layer: Any, edit: str, **arguments: Any) -> None:
+def remember(model: Model, layer: Layer, edit: str, **arguments: Any) -> None:
     """Have the edit, which the caller has made, made again when the model is loaded."""
     for route in _from_owners(model, layer):
         _extend(route[0], [], [[saved_edits.path_along(route), edit, arguments]])
     _announce(model)
 
 
-def is_rebuilt_by_code(model: Any, layer: Any) -> bool:
+def is_rebuilt_by_code(model: Model, layer: Layer) -> bool:
     """Whether loading runs code of the user's to make this layer, in place of reading its own config."""
     return any(not is_stock(real_class(part)) for route in _from_owners(model, layer) for part in route[:-1])
 
 
-def real_class(layer: Any) -> type:
+def real_class(layer: Layer) -> type:
     return type(layer).__bases__[0] if type(layer).__module__ == __name__ else type(layer)
 
 
-def is_used_by(model: Any) -> bool:
+def is_used_by(model: Model) -> bool:
     return any(_STATE in vars(layer) for layer in descendants(model))
 
 
-def _from_owners(model: Any, layer: Any) -> Iterator[list[Any]]:
+def _from_owners(model: Model, layer: Layer) -> Iterator[list[Any]]:
     """The routes to `layer` from its owners: the innermost layers that are sure to be saved as they are now."""
     for route in routes(model, layer):
         graphs = [is_a(part, "Functional", "Sequential") and is_stock(real_class(part)) for part in route]
         yield route[graphs.index(False) if False in graphs else -1 :]
 
 
-def _announce(model: Any) -> None:
+def _announce(model: Model) -> None:
     """Keras 2 imports the module of the outermost model's class by itself, but not that of a layer's."""
     if adapter_for(model).major == 2:
         _extend(model, [], [])
 
 
-def _state(layer: Any) -> dict[str, list[Any]]:
+def _state(layer: Layer) -> dict[str, list[Any]]:
     return dict(json.loads(vars(layer).get(_STATE, '{"ops": [], "edits": []}')))
 
 
-def _extend(layer: Any, names: Iterable[str], new_edits: list[Any]) -> None:
+def _extend(layer: Layer, names: Iterable[str], new_edits: list[Any]) -> None:
     state = _state(layer)
     state["ops"] = sorted({*state["ops"], *names})
     state["edits"] += [edit for edit in new_edits if edit not in state["edits"]]
@@ -134,7 +138,7 @@ def _extend(layer: Any, names: Iterable[str], new_edits: list[Any]) -> None:
 
 
 @functools.cache
-def _subclass(base: Any, keras: Any) -> type:
+def _subclass(base: Any, keras: ModuleType) -> type:
     is_exported = getattr(keras.layers, base.__name__, None) is base
     identity = [
         "keras.layers" if is_exported else base.__module__,
@@ -171,7 +175,7 @@ def _with_equivalents(base: Any, name: str) -> Any:
     return run
 
 
-def _register(keras: Any, cls: type | None = None) -> None:
+def _register(keras: ModuleType, cls: type | None = None) -> None:
     """Have `cls` saved under the registered name, and that name loaded by `Rewritten`."""
     registry = keras.utils.get_custom_objects()
     if cls is not None:

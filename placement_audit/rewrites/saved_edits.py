@@ -107,7 +107,7 @@ def _now_and_after_build(layer: Any, action: Callable[[Any], None]) -> None:
         model_editing.after_build(layer, action)
 
 
-def _content(item: Any) -> dict[Any, Any]:
+def _content(item: object) -> dict[Any, Any]:
     if is_a(item, "Layer"):
         return dict(vars(item))
     if isinstance(item, dict):

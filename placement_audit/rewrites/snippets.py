@@ -16,7 +16,7 @@ from placement_audit.report.phrases import join_truncated, printable
 _WIDTH = 100
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     """Python source for a value made of strings, numbers, lists and dicts. Raises `TypeError` for any other."""
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=not value.isprintable())

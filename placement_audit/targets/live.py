@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import platform
+from types import ModuleType
 from typing import Any
 
 from placement_audit.errors import AuditError
@@ -81,7 +82,7 @@ def _tensorflow() -> Any:
     return tf
 
 
-def _accelerator(tf: Any) -> str | None:
+def _accelerator(tf: ModuleType) -> str | None:
     """The type of the visible accelerator; "GPU" if there are several types."""
     types = {device.device_type for device in tf.config.get_visible_devices()}
     types = {name for name in types if name != "CPU" and not name.startswith(("XLA_", "TPU"))}

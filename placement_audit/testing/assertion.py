@@ -41,7 +41,7 @@ runner = Runner()
 
 
 def assert_no_cpu_fallbacks(
-    subject: Any,
+    subject: object,
     *inputs: Any,
     allow: str | Iterable[str] = (),
     strict: bool | None = None,

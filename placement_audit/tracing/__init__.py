@@ -14,7 +14,7 @@ __all__ = ["Step", "Trace", "trace"]
 
 
 def trace(
-    subject: Any,
+    subject: object,
     inputs: Sequence[Any] = (),
     *,
     kwargs: Mapping[str, Any] | None = None,

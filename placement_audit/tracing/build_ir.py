@@ -13,7 +13,7 @@ from placement_audit.compat.layers import LayerIndex
 from placement_audit.compat.op_defs import shape_of
 from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, obstacles_to_fusing
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import ConcreteFunction, Model
+from placement_audit.compat.types import ConcreteFunction, Graph, Model
 from placement_audit.compat.variables import (
     handle_of,
     is_variable,
@@ -97,7 +97,7 @@ def _variable_owners(index: LayerIndex) -> dict[int, str | None]:
 
 
 def _origins(
-    capture: Capture, graph: Any, index: LayerIndex, sources: dict[str, str | None], owners: dict[int, str | None]
+    capture: Capture, graph: Graph, index: LayerIndex, sources: dict[str, str | None], owners: dict[int, str | None]
 ) -> Callable[[str], Origin]:
     provenance = capture.origins.of_graph(graph)
 
@@ -115,7 +115,7 @@ def _origins(
     return origin
 
 
-def _line_in_traceback(graph: Any, name: str) -> str | None:
+def _line_in_traceback(graph: Graph, name: str) -> str | None:
     """For a function that was traced before the audit."""
     try:
         frames = list(graph.get_operation_by_name(name).traceback or ())
@@ -224,11 +224,11 @@ def _arguments(
             yield Argument(node.name, "constant", *node.outputs[0], device=device, value=tensor)
 
 
-def _parts(leaf: Any) -> list[Any]:
+def _parts(leaf: object) -> list[Any]:
     return list(tf.nest.flatten(leaf, expand_composites=True))
 
 
-def _is_resource(leaf: Any) -> bool:
+def _is_resource(leaf: object) -> bool:
     return isinstance(leaf, tf.data.Iterator | tf.data.IteratorSpec) or is_variable(leaf)
 
 

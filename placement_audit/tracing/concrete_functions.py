@@ -10,7 +10,7 @@ from placement_audit.errors import AuditError
 from placement_audit.ir.trace import Trace, device_name
 
 
-def signature_of(subject: Any, has_inputs: bool) -> Any:
+def signature_of(subject: object, has_inputs: bool) -> Any:
     """The function to audit of a loaded SavedModel. Any other subject is returned as it is."""
     signatures = getattr(subject, "signatures", None)
     if not isinstance(signatures, Mapping) or (has_inputs and callable(subject)):

@@ -153,7 +153,7 @@ def _scopes_near_the_caller(classes: Iterable[type]) -> list[list[tuple[str, _Ca
     return [*tiers, [entry for file in own[-MAX_FILES:] if _mentions(file, "keras") for entry in _calls_in(file)]]
 
 
-def _is_users_function(value: Any) -> bool:
+def _is_users_function(value: object) -> bool:
     return type(value) is FunctionType and owner_of(value.__code__.co_filename) == "user"
 
 

@@ -33,7 +33,7 @@ _STEPS = ("train", "test", "predict")
 
 
 def trace_subject(
-    subject: Any,
+    subject: object,
     inputs: tuple[Any, ...],
     kwargs: dict[str, Any],
     batch_size: int | None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.op_rewrites import flow
 from placement_audit.op_rewrites.cases import Case, Draw
 from placement_audit.op_rewrites.lazy import Tensor, tf
@@ -74,7 +75,7 @@ def _written_out(draw: Draw) -> tuple[Any, ...]:
 def avoid_new_ops(body: Body) -> None:
     """Grappler brings in Expm1 and Log1p after placement, so they cannot fall back to the CPU."""
 
-    def would_crash(node: Any, new_op: str) -> bool:
+    def would_crash(node: Proto, new_op: str) -> bool:
         attrs = {"T": body.dtype(node.input[0])}
         has = [body.target.kernels.find(op, "GPU", attrs) is not None for op in (node.op, new_op)]
         is_ours = body.selected or any(x.partition(":")[0] in body.sources for x in node.input)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.op_rewrites.cases import Draw
 from placement_audit.op_rewrites.lazy import Tensor, np, tf
 from placement_audit.op_rewrites.op import Op, Refusal
@@ -114,7 +115,7 @@ def _has_whole_sequences(op: Op) -> bool:
     return lengths.producer == "Fill"  # how Keras says that there is no mask
 
 
-def _needs_mask(body: Body, node: Any) -> bool:
+def _needs_mask(body: Body, node: Proto) -> bool:
     """An op and its gradient must get the same answer, though they may be in different functions."""
     attrs = body.definition.attr
     if node.op == _BACKWARD:

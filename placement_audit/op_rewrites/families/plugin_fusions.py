@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.defects.fusions import BIAS_ADDS, CONTRACTIONS, UNFUSED_DTYPES
 from placement_audit.op_rewrites import flow
 from placement_audit.op_rewrites.cases import Draw
@@ -111,7 +112,7 @@ def _many_groups(draw: Draw) -> tuple[Any, ...]:
     example=_many_groups,
 )
 def keep_groups(body: Body) -> None:
-    def is_grouped(node: Any) -> bool:
+    def is_grouped(node: Proto) -> bool:
         op = body.op(node)
         try:
             return op.size("input", op.attrs["data_format"].index("C")) != op.size("filter", 2)
@@ -149,11 +150,11 @@ def _updates(draw: Draw) -> tuple[Any, ...]:
     example=_updates,
 )
 def keep_updates_apart(body: Body) -> None:
-    def producer(node: Any, position: int, op_type: str) -> Any:
+    def producer(node: Proto, position: int, op_type: str) -> Any:
         found = node and body.producer(body.origin(node.input[position]))
         return found if found and found.op == op_type else None
 
-    def is_adam(node: Any) -> bool:
+    def is_adam(node: Proto) -> bool:
         quotient = producer(node, 1, "RealDiv")
         product, total = producer(quotient, 0, "Mul"), producer(quotient, 1, "AddV2")
         if not (producer(product, 0, "ReadVariableOp") and producer(product, 1, "RealDiv")):  # m * alpha
@@ -161,7 +162,7 @@ def keep_updates_apart(body: Body) -> None:
         # Grappler sorts the operands of a sum by name, and the pass wants the root first. Keras 3 names epsilon first.
         return bool(producer(total, 0, "Sqrt")) and total.input[0] < total.input[1]
 
-    def is_rmsprop(node: Any) -> bool:
+    def is_rmsprop(node: Proto) -> bool:
         return "Rsqrt" in body.by_op and bool(producer(producer(node, 1, "Neg"), 0, "ReadVariableOp"))
 
     adam, rmsprop = (

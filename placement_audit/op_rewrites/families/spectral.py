@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.ir.op_facts import SHAPE_READERS
 from placement_audit.op_rewrites import fourier
 from placement_audit.op_rewrites.arithmetic import where
@@ -104,7 +105,7 @@ def _fourier(op_type: str, x: Any, lengths: Tensor = None) -> Any:
 def _on_parts(op_type: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any], part: int) -> list[Tensor]:
     """Run the op itself on the real parts, or on the imaginary ones."""
 
-    def chosen(value: Any) -> Any:
+    def chosen(value: object) -> Any:
         return (
             list(map(chosen, value)) if isinstance(value, list) else value[part] if isinstance(value, Pair) else value
         )
@@ -206,7 +207,7 @@ def split_complex_numbers(body: Body) -> None:
             body.applied(node)
 
 
-def _stand_in(body: Body, node: Any, parts: dict[str, list[str]]) -> Any:
+def _stand_in(body: Body, node: Proto, parts: dict[str, list[str]]) -> Any:
     """Put a node with two float32 outputs for each complex one in the place of `node`, for `Body.replace` to fill."""
     outputs = body.outputs(node)
     added = body.new_node("IdentityN", node, [reference for reference in node.input if reference[0] == "^"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.types import DType
 from placement_audit.op_rewrites.cases import Case, Draw
 from placement_audit.op_rewrites.lazy import Tensor, np, tf
 from placement_audit.op_rewrites.op import Op
@@ -16,7 +17,7 @@ _WHOLE = Growth("1 pass over the whole variable", "1 copy of the variable", "3 t
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
-def _read(handle: Tensor, dtype: Any) -> Tensor:
+def _read(handle: Tensor, dtype: DType) -> Tensor:
     return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 
 

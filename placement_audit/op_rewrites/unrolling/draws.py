@@ -10,6 +10,7 @@ from typing import Any
 
 from placement_audit.compat.op_defs import NodeDef
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Proto
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites.body import Body
 from placement_audit.op_rewrites.lazy import Tensor
@@ -24,11 +25,11 @@ _RESIZING = frozenset(
 )
 
 
-def is_seeded(node: Any) -> bool:
+def is_seeded(node: Proto) -> bool:
     return any(seed in node.attr and node.attr[seed].i for seed in ("seed", "seed2"))
 
 
-def _may_resize_batch(body: Body, node: Any) -> bool:
+def _may_resize_batch(body: Body, node: Proto) -> bool:
     shape = body.shape(body.outputs(node)[0])
     if shape is not None and None not in shape:
         return False

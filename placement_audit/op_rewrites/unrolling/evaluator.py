@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from placement_audit.compat.types import Proto
 from placement_audit.ir.op_facts import CALLS, LOOPS
 from placement_audit.op_rewrites import constants
 from placement_audit.op_rewrites.body import Body
@@ -19,7 +20,7 @@ Waits = tuple[str, ...]  # the names of nodes
 LIST_MAKERS = frozenset({"EmptyTensorList", "TensorListReserve", "TensorListFromTensor"})
 
 
-def can_inline(body: Body, node: Any) -> bool:
+def can_inline(body: Body, node: Proto) -> bool:
     """Whether it is a plain call. Grappler swaps Keras 2's RNN functions, and XLA compiles its own."""
     if node.op not in CALLS:
         return False

@@ -8,6 +8,7 @@ from typing import Any
 import networkx
 
 from placement_audit.compat.op_defs import attrs_of
+from placement_audit.compat.types import Proto
 from placement_audit.ir.op_facts import CALLS, LOOPS
 from placement_audit.op_rewrites.body import Body
 from placement_audit.op_rewrites.op import Refusal
@@ -30,7 +31,7 @@ def unroll_loops(body: Body, max_steps: int, max_nodes: int) -> None:
                 body.applied(loop)
 
 
-def _list_dtypes(body: Body, node: Any) -> set[str]:
+def _list_dtypes(body: Body, node: Proto) -> set[str]:
     """The dtypes of the lists that start at this node."""
     if node.op in LIST_MAKERS:
         return {attrs_of(node)["element_dtype"]}

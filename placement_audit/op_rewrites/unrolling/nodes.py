@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from placement_audit.compat.op_defs import NodeDef, op_def
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import Proto
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites.body import Body
 from placement_audit.op_rewrites.op import Operand, Refusal
@@ -47,7 +48,9 @@ class NewNodes:
         self._added: dict[str, _Added] = {}
         self._names: dict[Hashable, str] = {}
 
-    def copy(self, node: Any, site: Site, inputs: Sequence[str], shapes: Sequence[Shape], key: Hashable | None) -> str:
+    def copy(
+        self, node: Proto, site: Site, inputs: Sequence[str], shapes: Sequence[Shape], key: Hashable | None
+    ) -> str:
         """Add a node with other inputs, and return its name. Nodes with equal inputs and an equal `key` are one."""
         identity = key, site.device, *inputs
         if key is not None and identity in self._names:
@@ -83,7 +86,7 @@ class NewNodes:
     def cast(self, site: Site, x: Value, dtype: str) -> Value:
         return self.make("Cast", site, [x], [Operand(dtype, x.known.shape)], SrcT=x.known.dtype, DstT=dtype)[0]
 
-    def constant(self, site: Site, value: Any, dtype: str = "int32") -> Value:
+    def constant(self, site: Site, value: object, dtype: str = "int32") -> Value:
         tensor = tf.make_tensor_proto(value, tf.as_dtype(dtype))
         node, shape = NodeDef(op="Const"), tuple(dim.size for dim in tensor.tensor_shape.dim)
         node.attr["dtype"].type = tensor.dtype

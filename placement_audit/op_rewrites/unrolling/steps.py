@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from placement_audit.compat.op_defs import attrs_of, function_attrs, op_def
+from placement_audit.compat.types import Proto
 from placement_audit.op_rewrites.body import Body
 from placement_audit.op_rewrites.op import Operand
 
@@ -21,7 +22,7 @@ class Step(NamedTuple):
     key: Hashable | None  # equal for nodes that compute the same from the same inputs; None for a stateful one
 
 
-def step_of(body: Body, node: Any) -> Step:
+def step_of(body: Body, node: Proto) -> Step:
     outputs = {
         output: body.operand(output) if node.op == "Const" else Operand(body.dtype(output), body.shape(output))
         for output in body.outputs(node)
@@ -39,7 +40,7 @@ def step_of(body: Body, node: Any) -> Step:
     )
 
 
-def is_stateful(node: Any) -> bool:
+def is_stateful(node: Proto) -> bool:
     return bool(getattr(op_def(node.op), "is_stateful", True))  # an old `Defun` has no op definition
 
 
@@ -49,7 +50,7 @@ def in_order(body: Body) -> list[Any]:
     return [body.nodes[name] for name in graphlib.TopologicalSorter(sources).static_order() if name in body.nodes]
 
 
-def callees(node: Any) -> list[str]:
+def callees(node: Proto) -> list[str]:
     if op_def(node.op) is None:
         return [node.op]
     attrs = attrs_of(node) if function_attrs(node.op) else {}

@@ -31,13 +31,13 @@ def install(note: Callable[[str, bool], None], has_left_a_loop: Callable[[], boo
     os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0", SDL_VIDEODRIVER="dummy")
     asked = itertools.count(1)
 
-    def answer(original: Any, /, *args: Any, **kwargs: Any) -> str:
+    def answer(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> str:
         if next(asked) > MAX_ANSWERS:
             raise EOFError("nobody can answer while the program is being checked")
         note(f"The prompt at {user_place()} got an empty answer.", False)
         return ""
 
-    def plot(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def plot(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         # A loop that was left has logged fewer values than the plot has epochs.
         with contextlib.suppress(*([ValueError] if has_left_a_loop() else [])):
             return original(*args, **kwargs)

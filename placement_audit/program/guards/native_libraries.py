@@ -110,7 +110,9 @@ def _redirect_all(paths: NativePaths, module: str, arguments: Iterable[Any]) -> 
             patch(chain[-1], name, replacement)
 
 
-def _call(paths: NativePaths, argument: PathArgument, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    paths: NativePaths, argument: PathArgument, original: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> Any:
     position, keyword = len(args) - 1 if argument.position < 0 else argument.position, argument.keyword
     is_positional = 0 <= position < len(args)
     if not is_positional and keyword not in kwargs:

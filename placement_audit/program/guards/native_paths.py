@@ -20,7 +20,7 @@ class NativePaths:
         self.overlay = overlay
         self.stop = stop
 
-    def local(self, value: Any, *, writes: bool) -> str | None:
+    def local(self, value: object, *, writes: bool) -> str | None:
         """The path on this machine that `value` names, if any. A write to a remote path ends the audit."""
         if not isinstance(value, str | bytes | os.PathLike):
             return None
@@ -30,7 +30,7 @@ class NativePaths:
             self.stop(f"would write to {path}")
         return None if scheme or not path else path
 
-    def call(self, value: Any, access: Access, action: Callable[[Any], Any]) -> Any:
+    def call(self, value: object, access: Access, action: Callable[[Any], Any]) -> Any:
         """Call `action` on the path to use for `value`. A value that is no local path is passed on as it is."""
         if access == "read" and isinstance(value, list | tuple):
             return action([self.call(each, access, lambda place: place) for each in value])
@@ -69,7 +69,7 @@ class NativePaths:
             self.overlay.write(fingerprint, str, keep=True, may_stay=False)  # it is read along with saved_model.pb
         return copy
 
-    def place(self, value: Any, access: Access) -> Any:
+    def place(self, value: object, access: Access) -> Any:
         """The path to use for `value`, for code that writes later. That is always a place in the scratch folder."""
         return self.call(value, "database" if access in ("write", "update") else access, lambda place: place)
 

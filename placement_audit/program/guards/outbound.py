@@ -54,7 +54,7 @@ class OutboundGuard:
         elif event in _LOOKUP_EVENTS and self._has_stepped() and not _is_this_machine(arguments[0]):
             self._stop(f"would use the network ({os.fsdecode(arguments[0])})")
 
-    def _send(self, original: Any, connection: socket.socket, /, *args: Any, **kwargs: Any) -> Any:
+    def _send(self, original: Callable[..., object], connection: socket.socket, /, *args: Any, **kwargs: Any) -> Any:
         self._check_socket(connection, None)
         return original(connection, *args, **kwargs)
 

@@ -88,14 +88,16 @@ class _Files:
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
 
-    def open(self, original: Any, file: Any, *args: Any, opener: Any = None, **kwargs: Any) -> Any:
+    def open(self, original: Callable[..., object], file: Any, *args: Any, opener: Any = None, **kwargs: Any) -> Any:
         def through_overlay(path: Any, flags: int) -> int:
             with direct(False):
                 return int(opener(path, flags) if opener else os.open(path, flags, 0o666))
 
         return original(file, *args, opener=through_overlay, **kwargs)
 
-    def open_descriptor(self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None) -> Any:
+    def open_descriptor(
+        self, original: Callable[..., object], path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
+    ) -> Any:
         if not flags & _WRITING_FLAGS:
             return self.read(original, path, flags, mode, dir_fd=dir_fd)
         resolved = self._resolve(path, dir_fd)
@@ -112,7 +114,7 @@ class _Files:
         resolved = self._resolve(path, kwargs.pop("dir_fd", None), follow=_follows(original, kwargs))
         return original(self._overlay.locate(resolved), *args, **kwargs)
 
-    def modify(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def modify(self, original: Callable[..., object], path: Any, *args: Any, **kwargs: Any) -> Any:
         resolved = self._resolve(path, kwargs.pop("dir_fd", None), follow=_follows(original, kwargs))
         source = self._overlay.locate(resolved)
         if isinstance(path, int) and (self._overlay.is_exempt(resolved) or not os.path.exists(source)):
@@ -122,25 +124,29 @@ class _Files:
             return None  # a link or a device keeps its times and its mode
         return self._overlay.write(resolved, lambda place: original(place, *args, **kwargs), keep=True)
 
-    def create(self, original: Any, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
+    def create(self, original: Callable[..., object], path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
         self._overlay.create(self._resolve(path, dir_fd), lambda place: original(place, *args, **kwargs))
 
-    def remove(self, original: Any, path: Any, *, dir_fd: Any = None) -> None:
+    def remove(self, original: Callable[..., object], path: Any, *, dir_fd: Any = None) -> None:
         remove = self._overlay.remove_folder if original.__name__ == "rmdir" else self._overlay.remove
         remove(self._resolve(path, dir_fd, follow=False))
 
-    def rename(self, original: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+    def rename(
+        self, original: Callable[..., object], src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None
+    ) -> None:
         self._overlay.rename(self._resolve(src, src_dir_fd, follow=False), self._resolve(dst, dst_dir_fd, follow=False))
 
-    def link(self, original: Any, src: Any, dst: Any, **options: Any) -> None:
+    def link(self, original: Callable[..., object], src: Any, dst: Any, **options: Any) -> None:
         """Copy, since writing through a hard link would change the file that existed."""
         source = self._overlay.locate(self._resolve(src, options.get("src_dir_fd")))
         self._overlay.create(self._resolve(dst, options.get("dst_dir_fd")), lambda place: shutil.copy2(source, place))
 
-    def symlink(self, original: Any, src: Any, dst: Any, target_is_directory: Any = False, dir_fd: Any = None) -> None:
+    def symlink(
+        self, original: Callable[..., object], src: Any, dst: Any, target_is_directory: Any = False, dir_fd: Any = None
+    ) -> None:
         self._overlay.create(self._resolve(dst, dir_fd, follow=False), lambda place: original(src, place))
 
-    def list(self, original: Any, path: Any = None) -> Any:
+    def list(self, original: Callable[..., object], path: Any = None) -> Any:
         if self._overlay.is_empty():
             return original(path)
         folder = self._resolve("." if path is None else path)
@@ -155,7 +161,7 @@ class _Files:
         return self._overlay.resolve(name if dir_fd is None else os.path.join(_path_of(dir_fd), name), follow=follow)
 
 
-def _follows(original: Any, options: dict[str, Any]) -> bool:
+def _follows(original: Callable[..., object], options: dict[str, Any]) -> bool:
     return original.__name__ not in _NOT_FOLLOWING and bool(options.get("follow_symlinks", True))
 
 

@@ -85,7 +85,7 @@ def _with_log_redirected(paths: NativePaths, arguments: dict[str, Any]) -> dict[
     return {**arguments, "output_stream": f"file://{paths.place(stream, 'update')}"} if "://" in stream else arguments
 
 
-def _in_python(paths: NativePaths, name: str, function: Any, original: Any, /, *args: Any) -> Any:
+def _in_python(paths: NativePaths, name: str, function: Any, original: Callable[..., object], /, *args: Any) -> Any:
     """Do the work with Python's functions, which are guarded, and raise what TensorFlow would."""
     given = [each for each in args if isinstance(each, str | bytes)]
     written = [] if name.startswith("Get") else given[-1:] if name == "CopyFile" else given

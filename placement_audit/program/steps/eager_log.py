@@ -68,7 +68,7 @@ def tensors_in(structure: Nest) -> list[Any]:
 def encoded(structure: Nest, layer: Any = None) -> Nest:
     """With a `Ref` for each tensor. Given to a layer, an array is data too, and no tensor is a constant."""
 
-    def encode(leaf: Any) -> Any:
+    def encode(leaf: object) -> Any:
         if layer is not None and isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub":
             dtype = adapter_for(layer).api.backend.floatx() if leaf.dtype.kind == "f" else leaf.dtype
             return Ref(-id(leaf), tf.TensorSpec(leaf.shape, dtype))
@@ -93,7 +93,7 @@ def _keys(entries: list[Entry]) -> Iterator[Hashable]:
         yield from _keys([inner for inner in entry.inner if inner.kind != "layer"])
 
 
-def _leaf_key(leaf: Any) -> object:
+def _leaf_key(leaf: object) -> object:
     if isinstance(leaf, Ref):
         return leaf.spec.dtype, leaf.spec.shape.rank
     if hasattr(leaf, "assign"):

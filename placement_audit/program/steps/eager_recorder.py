@@ -122,7 +122,7 @@ class EagerRecorder:
         result = run(arguments)  # first, since the fast path may refuse, and then the op comes again
         return self._recorded(self._entry("op", None, op, (), encoded(arguments)), lambda: result)
 
-    def _layer(self, original: Any, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, original: Callable[..., object], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, layer, *args, **kwargs)
         if state.is_auditing and not layer.built:
             state.met_unbuilt_layer = True
@@ -149,7 +149,7 @@ class EagerRecorder:
 
         return self._recorded(entry, run_inside)
 
-    def _tape(self, method: str, original: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _tape(self, method: str, original: Callable[..., object], tape: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
         if not is_program_code() or (thread.log is None and method != "__enter__"):
             return original(tape, *args, **kwargs)
@@ -175,7 +175,9 @@ class EagerRecorder:
         given: Any = ((), {}) if method == "__exit__" else encoded((args, kwargs))
         return self._recorded(self._entry("tape", id(tape), method, *given), run)
 
-    def _update(self, method: str, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    def _update(
+        self, method: str, original: Callable[..., object], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not is_program_code():
             return original(optimizer, *args, **kwargs)
         args, kwargs = tf.nest.map_structure(lambda x: list(x) if isinstance(x, Iterator) else x, (args, kwargs))

@@ -94,7 +94,7 @@ class _Replay:
         owner = self._tapes.get(entry.owner) if entry.kind == "tape" else entry.owner
         return None if owner is None else getattr(owner, entry.method)(*args, **kwargs)
 
-    def _value(self, leaf: Any) -> Any:
+    def _value(self, leaf: object) -> Any:
         if isinstance(leaf, Ref):
             return self.values.get(leaf.id, leaf.constant)
         if not hasattr(leaf, "assign") and not tf.nest.is_nested(leaf) and tensors_in(leaf):  # ragged or sparse

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from placement_audit.compat.patch import patch
@@ -28,7 +28,7 @@ class FunctionCalls:
         patch(Function, "__call__", self._call)
         patch(ConcreteFunction, "__call__", self._call)
 
-    def _call(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., object], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not is_program_code() or (isinstance(function, Function) and tf.config.functions_run_eagerly()):
             return original(function, *args, **kwargs)
 
@@ -78,7 +78,7 @@ def _is_programs_own(function: Any) -> bool:
     return code is not None and owner_of(code.co_filename) != "framework"
 
 
-def _signature(leaf: Any) -> object:
+def _signature(leaf: object) -> object:
     """What makes `tf.function` trace again for an argument."""
     if isinstance(leaf, bool | int | float | str | bytes | None):
         return type(leaf), leaf

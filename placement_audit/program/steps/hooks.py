@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TextIO
+from typing import TextIO
 
 from placement_audit.compat.keras import keras_of, loaded_kerases
 from placement_audit.compat.program_calls import ConcreteFunction
@@ -40,7 +40,7 @@ class StepHooks:
                 self._keras_calls.attach(keras)
 
 
-def _is_model(value: Any) -> bool:
+def _is_model(value: object) -> bool:
     """Whether calling it may be a step: a layer, a function, a `tf.Module`, or a loaded SavedModel."""
     if keras_of(value) is not None:
         return not hasattr(value, "update_state")  # Keras 2's metrics are layers

@@ -68,7 +68,9 @@ class KerasCalls:
         if keras.major == 2:  # which learns these names from the first step that it traces
             patch(keras.Model, "metrics_names", lambda original, model: self._of(model).metric_names or original(model))
 
-    def _dispatch(self, handler: Callable[..., Any], original: Any, model: Model, /, *args: Any, **kwargs: Any) -> Any:
+    def _dispatch(
+        self, handler: Callable[..., Any], original: Callable[..., object], model: Model, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not is_program_code() or is_housekeeping():
             return original(model, *args, **kwargs)
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments
@@ -78,14 +80,14 @@ class KerasCalls:
             self._auditor.strict_scope.about_to_iterate()
         return handler(original, model, given)
 
-    def _compile(self, original: Any, model: Model, /, *args: Any, **kwargs: Any) -> Any:
+    def _compile(self, original: Callable[..., object], model: Model, /, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         if is_program_code():
             trainable = [layer.trainable for layer in layers.descendants(model)]
             self._models[model] = _Compilation((args, kwargs, trainable))
         return result
 
-    def _fit(self, original: Any, model: Model, given: _Given) -> Any:
+    def _fit(self, original: Callable[..., object], model: Model, given: _Given) -> Any:
         data = batches.data_of(given)
         trained = self._train(model, data)
         validation = batches.validation_data_of(given, data)
@@ -94,17 +96,17 @@ class KerasCalls:
         steps = given.get("steps_per_epoch") or batches.steps_of(data)
         return epochs.pretend_to_fit(model, given, logged, steps, self._session.loops)
 
-    def _evaluate(self, original: Any, model: Model, given: _Given) -> Any:
+    def _evaluate(self, original: Callable[..., object], model: Model, given: _Given) -> Any:
         logs = placeholders.logs(self._step(model, "test", batches.data_of(given)).outputs, 1.0)
         epochs.call_evaluation(epochs.callback_list(model, given, epochs=1, steps=1), logs)
         return _as_returned(logs, given)
 
-    def _on_batch(self, step: Step, original: Any, model: Model, given: _Given) -> Any:
+    def _on_batch(self, step: Step, original: Callable[..., object], model: Model, given: _Given) -> Any:
         data = batches.data_of(given, is_one_batch=True)
         audited = self._train(model, data) if step == "train" else self._step(model, step, data)
         return _as_returned(placeholders.logs(audited.outputs, 0.5), given)
 
-    def _predict(self, original: Any, model: Model, given: _Given) -> Any:
+    def _predict(self, original: Callable[..., object], model: Model, given: _Given) -> Any:
         """Run the first batch alone, and repeat its outputs."""
         x = given["x"]
         with running():
@@ -115,7 +117,7 @@ class KerasCalls:
         with running():
             return batches.repeated(outputs, size, rows)
 
-    def _predict_on_batch(self, original: Any, model: Model, given: _Given) -> Any:
+    def _predict_on_batch(self, original: Callable[..., object], model: Model, given: _Given) -> Any:
         x, rows = given["x"], batches.rows_of(given["x"])
         return self._predicted(model, Data((x,), rows), rows, lambda: original(model, x))
 

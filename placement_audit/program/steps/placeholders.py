@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Nest
+from placement_audit.compat.types import Nest, Spec
 from placement_audit.program.steps.auditor import Audited
 from placement_audit.program.steps.state import running
 
@@ -24,7 +24,7 @@ _LACKS_A_DEVICE = re.compile(
 def tensors(specs: Nest, rows: int = 1) -> Nest:
     """Tensors that fit the specs. Floats are positive, and sum to 1 along the last axis, as probabilities must."""
 
-    def make(spec: Any) -> Any:
+    def make(spec: Spec) -> Any:
         if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
             return None
         known = spec.shape.as_list() if spec.shape.rank is not None else []

@@ -20,7 +20,7 @@ class SingleModel:
         self._auditor = auditor
         self._terminal = terminal
 
-    def take(self, subject: Any, inputs: tuple[Any, ...], batch_size: int | None) -> NoReturn:
+    def take(self, subject: object, inputs: tuple[Any, ...], batch_size: int | None) -> NoReturn:
         """Send the job's result to the parent, and end the program."""
         session = self._auditor.session
         session.is_timed = False

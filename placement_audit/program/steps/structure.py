@@ -62,7 +62,7 @@ class _Describer:
         self._seen: dict[int, tuple[int, Any]] = {}  # each is held, so that its id stays its own
         self._parts = 0
 
-    def describe(self, item: Any) -> object:
+    def describe(self, item: object) -> object:
         self._parts += 1
         if self._parts > MAX_PARTS:
             raise _Undescribable
@@ -151,7 +151,7 @@ def _is_frameworks(cls: type) -> bool:
     return is_stock(cls) or cls.__module__.startswith("tensorflow.")
 
 
-def _config_of(item: Any, cls: type) -> Any:
+def _config_of(item: object, cls: type) -> Any:
     """The config of the nearest stock class. A subclassed model has none."""
     stock = next((base for base in cls.__mro__ if is_stock(base)), None)
     if stock is None or not hasattr(stock, "get_config") or (stock is not cls and stock.__name__ in ("Model", "Layer")):

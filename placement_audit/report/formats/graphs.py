@@ -75,7 +75,7 @@ def _graphml_lines(report: Report) -> Iterator[str]:
     """Written directly: networkx's writer takes neither tuples nor None, and is several times slower."""
 
     @functools.cache
-    def datum(owner: str, key: str, value: Any) -> str:
+    def datum(owner: str, key: str, value: object) -> str:
         if isinstance(value, tuple):
             value = _shape(value) if key == "shape" else ",".join(value)
         return f'<data key="{owner}_{key}">{str(value).lower() if isinstance(value, bool) else _xml(str(value))}</data>'

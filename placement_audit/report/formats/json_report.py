@@ -88,7 +88,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {"code": finding.code, "severity": finding.severity, "layer": finding.layer, **dataclasses.asdict(finding)}
 
 
-def _plain_number(value: Any) -> Any:
+def _plain_number(value: object) -> Any:
     """Sizes worked out from tensor shapes can be NumPy scalars."""
     if hasattr(value, "item"):
         return value.item()

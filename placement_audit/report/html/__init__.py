@@ -74,7 +74,7 @@ def _prose(sentence: str) -> Markup:
     return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> Any:
     return phrases.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 

@@ -61,19 +61,19 @@ def resources(model: Model) -> list[Any]:
     ]
 
 
-def _is(item: Any, kinds: Any) -> bool:
+def _is(item: object, kinds: Any) -> bool:
     """`isinstance`, but not fooled by the proxies in which TensorFlow wraps dicts and tuples."""
     return issubclass(type(item), kinds)
 
 
-def _attributes(item: Any) -> dict[str, Any]:
+def _attributes(item: object) -> dict[str, Any]:
     state = dict(getattr(item, "__dict__", {}))
     if is_a(item, "Model"):
         state.update({name: None for name in _TRACED_STEPS if name in state})
     return state
 
 
-def _slots(item: Any) -> dict[Any, Any]:
+def _slots(item: object) -> dict[Any, Any]:
     found = {}
     for cls in type(item).__mro__:
         for member in vars(cls).values() if "__slots__" in vars(cls) else ():
@@ -126,7 +126,7 @@ def _discover(model: Model) -> tuple[dict[int, Any], dict[int, list[int]]]:
     return found, parts
 
 
-def _is_state(item: Any) -> bool:
+def _is_state(item: object) -> bool:
     if _is(item, _SHARED):
         return False
     return _is(item, objects.Trackable) or is_stock(type(item))
@@ -170,7 +170,7 @@ class _Copier:
             self.fill(item, self.copies[id(item)])
         return self.copies[id(self.model)]
 
-    def translate(self, item: Any) -> Any:
+    def translate(self, item: object) -> Any:
         if id(item) in self.wanted:
             if id(item) not in self.copies:
                 self.copies[id(item)] = self.rebuild(item) if _is(item, _IMMUTABLE) else self.shell(item)

@@ -42,7 +42,7 @@ def propose(report: Report, case: Case) -> Iterator[Rewrite]:
     yield Rewrite("compute in float32 in place of float64", snippet, findings, detail)
 
 
-def _narrow(value: Any) -> Any:
+def _narrow(value: object) -> Any:
     if isinstance(value, str):
         return "float32" if value == "float64" else value
     if value is tf.float64:

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from placement_audit.compat.errors import private_imports
 from placement_audit.compat.patch import Patch, patch
+from placement_audit.compat.types import Spec
 
 with private_imports():
     from tensorflow.python.autograph.core import ag_ctx
@@ -114,7 +115,7 @@ def call_as_converted(function: Callable[..., Any], *args: Any, **kwargs: Any) -
     return converted_call(function, args, kwargs, options=ConversionOptions(recursive=True, optional_features=None))
 
 
-def _conform(value: Any, spec: Any) -> Any:
+def _conform(value: object, spec: Spec) -> Any:
     return tf.convert_to_tensor(value, spec.dtype) if isinstance(spec, tf.TensorSpec) else value
 
 

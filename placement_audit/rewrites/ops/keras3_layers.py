@@ -14,6 +14,7 @@ from placement_audit.compat import model_editing
 from placement_audit.compat.classes import is_a, is_stock
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import calls
+from placement_audit.compat.types import Layer
 from placement_audit.rewrites import saved
 from placement_audit.rewrites.editor import ModelEditor, WeightMapping
 
@@ -27,14 +28,14 @@ def has_form(name: str) -> bool:
     return name in _FORMS
 
 
-def express(editor: ModelEditor, layer: Any, name: str) -> bool:
+def express(editor: ModelEditor, layer: Layer, name: str) -> bool:
     """Make the equivalent op `name` a part of the layer's own config. False if that cannot be done."""
     if adapter_for(layer).major == 2 or not is_stock(type(layer)) or name not in _FORMS or not calls(layer):
         return False
     return not saved.is_rebuilt_by_code(editor.model, layer) and _FORMS[name](editor, layer)
 
 
-def multiplies_matrices_for_scores(layer: Any) -> bool:
+def multiplies_matrices_for_scores(layer: Layer) -> bool:
     """Whether this is an attention layer that uses no Einsum once it is asked for its scores."""
     keras = adapter_for(layer)
     if keras.major == 2 or not hasattr(keras.api.ops, "dot_product_attention") or not is_stock(type(layer)):
@@ -45,7 +46,7 @@ def multiplies_matrices_for_scores(layer: Any) -> bool:
     return is_attention and has_known_lengths and not getattr(layer, "_flash_attention", False)
 
 
-def _attention_with_scores(editor: ModelEditor, layer: Any) -> bool:
+def _attention_with_scores(editor: ModelEditor, layer: Layer) -> bool:
     """The scores themselves go unused."""
     if not multiplies_matrices_for_scores(layer):
         return False

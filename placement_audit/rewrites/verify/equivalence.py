@@ -166,7 +166,7 @@ def _compared(response: Response, origins: Sequence[tuple[int | None, Transform]
     return {"outputs": response.outputs, "gradients": inherited + response.input_gradients}
 
 
-def _pointwise(original: Any, rewritten: Any, equivalents: Sequence[str]) -> str:
+def _pointwise(original: Model, rewritten: Any, equivalents: Sequence[str]) -> str:
     """Probe activations directly: behind a bias, no input of the model is sure to bring one to exactly 0."""
     for old, new in _changed_activations(original, rewritten, equivalents):
         with tf.device("CPU"):
@@ -180,7 +180,7 @@ def _pointwise(original: Any, rewritten: Any, equivalents: Sequence[str]) -> str
     return ""
 
 
-def _changed_activations(original: Any, rewritten: Any, equivalents: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+def _changed_activations(original: Model, rewritten: Any, equivalents: Sequence[str]) -> Iterator[tuple[Any, Any]]:
     for name in equivalents:
         if function := EQUIVALENTS[name].elementwise:
             rewritten_op = tf.function(equivalent_ops(name)(lambda x, f=function: f(x)), autograph=False)

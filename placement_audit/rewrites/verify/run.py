@@ -116,7 +116,7 @@ class ModelRunner:
             optimizer.build(copy.trainable_variables)  # or the step would be traced twice
         return [*copy.variables, *optimizer.variables]
 
-    def _run(self, copy: Any, respond: Any, *, evaluates: bool) -> Measurement:
+    def _run(self, copy: Model, respond: Any, *, evaluates: bool) -> Measurement:
         weights = variables_of(copy)
         responses = {None: respond(self.batch[0]), **self._at_extremes(respond)} if respond else {}
         evaluation = self._evaluation(copy) if self.trains and responses and evaluates else None
@@ -141,7 +141,7 @@ class ModelRunner:
             return None
         return runs[0] if np.array_equal(runs[0].get("loss"), runs[1].get("loss")) else None  # type: ignore[arg-type]
 
-    def _responder(self, model: Model, weights: list[Any], original: Any) -> Any:
+    def _responder(self, model: Model, weights: list[Any], original: Model) -> Any:
         variables = [storage(weight) for weight in weights]
 
         def respond(x: Any) -> Any:
@@ -178,7 +178,7 @@ class ModelRunner:
 
 
 @contextlib.contextmanager
-def on_cpu(copy: Any) -> Iterator[None]:
+def on_cpu(copy: Model) -> Iterator[None]:
     """Run a throwaway model on the CPU, quietly.
 
     Random draws become a fixed pattern, so that two models drop the same units and no seed need be set.
@@ -289,7 +289,7 @@ def as_tensors(x: Any) -> Any:
     return tf.nest.map_structure(lambda part: tf.constant(part) if isinstance(part, np.ndarray) else part, x)
 
 
-def _is_float_tensor(value: Any) -> bool:
+def _is_float_tensor(value: object) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from placement_audit.compat import execution
 from placement_audit.compat.eager import EagerTensor
 from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.types import DType, Spec
 from placement_audit.errors import AuditError
 from placement_audit.inputs.specs import DEFAULT_BATCH_SIZE
 from placement_audit.ir.trace import Argument, OpSpec, Shape, Trace
@@ -38,7 +39,7 @@ class _Data:
         tensors = (np.ndarray, np.generic, EagerTensor)
         self.unused: list[Any] = [leaf for leaf in leaves if isinstance(leaf, tensors)]
 
-    def take(self, dtype: Any, shape: Shape) -> Any:
+    def take(self, dtype: DType, shape: Shape) -> Any:
         for index, candidate in enumerate(self.unused):
             batch = candidate[: self.batch_size] if self.batch_size and len(candidate.shape) else candidate
             if _family(candidate.dtype) == _family(dtype) and tf.TensorShape(shape).is_compatible_with(batch.shape):
@@ -52,7 +53,7 @@ class _Data:
         return np.full(sizes, b"1" if dtype == tf.string else 1, dtype.as_numpy_dtype)
 
 
-def _family(dtype: Any) -> str:
+def _family(dtype: DType) -> str:
     """Keras narrows float64 data, so the width may differ."""
     if isinstance(dtype, np.dtype) and dtype.kind in "OSUMmV" and dtype.name != "bfloat16":
         return "string" if dtype.kind in "OSU" else dtype.name
@@ -78,7 +79,7 @@ def _feed(trace: Trace, index: int, data: _Data) -> Feed:
     return Feed("variable" if argument.kind == "variable" else "tensor", on_cpu, (_value(argument, dtype),))
 
 
-def _value(argument: Argument, dtype: Any) -> Any:
+def _value(argument: Argument, dtype: DType) -> Any:
     if argument.value is None:
         # A slot starts from zero. A scalar may be a scale or a product, which zero would switch off.
         start = int(dtype.is_floating and not argument.shape)
@@ -86,7 +87,7 @@ def _value(argument: Argument, dtype: Any) -> Any:
     return np.asarray(argument.value.numpy(), dtype.as_numpy_dtype)
 
 
-def _shape(spec: Any) -> Shape:
+def _shape(spec: Spec) -> Shape:
     return None if spec.shape.rank is None else tuple(spec.shape.as_list())
 
 
