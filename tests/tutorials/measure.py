@@ -51,7 +51,17 @@ def measure(name, rewritten):
     }
 
 
+def run_loops_in_order():
+    """Overlapping turns race for a seeded op's numbers, so Keras 2's recurrent dropout would differ from run to run."""
+    from tensorflow.python.ops import while_v2
+
+    loop = while_v2.while_loop
+    while_v2.while_loop = lambda *args, **options: loop(*args, **{**options, "parallel_iterations": 1})
+
+
 def main(mode, *names):
+    if mode == "plain":
+        run_loops_in_order()
     for name in names or MODELS:
         try:
             result = measure(name, mode == "rewritten")
