@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
+from placement_audit.ir.op_facts import PLUMBING
 from tests.requirements import keras_major
 
 # Lowering numbers its nodes in the order of a set, and Grappler marks those that it has inlined.
@@ -100,7 +101,13 @@ def _compare_bodies(report, bodies):
     for op in report.op_records:
         if op.function is not None:
             predicted[_without_counters(op.name.removeprefix(f"{op.function}/")), op.op].add(op.device)
-    real = _renamed(Counter(tuple(node) for body in bodies for node in body), _without_counters)
+
+    def is_audited(body):
+        """A `Dataset.map` function is not, though it has an "Identity" as every function does."""
+        work = [(_without_counters(name), op) for name, op, _ in body if op not in PLUMBING]
+        return not work or any(node in predicted for node in work)
+
+    real = _renamed(Counter(tuple(node) for body in filter(is_audited, bodies) for node in body), _without_counters)
     known = [node for node in real.elements() if node[:2] in predicted]
     return len(known), Counter(node for node in known if node[2] not in predicted[node[:2]])
 
