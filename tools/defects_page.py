@@ -65,9 +65,14 @@ what Metal computes, so the limits of Apple's MPSGraph are unknown. Older releas
 their audits say so.
 
 `pytest -m slow -s tests/defects/test_against_plugin.py` compares the audit's model of the pass with the matchers of
-1.2.0, on the graphs that Grappler makes on the stand-in GPU. With TensorFlow 2.18 and Keras 3 that is 221 steps of
-the test suite's models, with 323 fusions. The model names the same nodes in 219 steps, and says "may" of them in the
-other 2, which run in a `steps_per_execution` loop.
+1.2.0, on the graphs that Grappler makes on the stand-in GPU. The cases are the test suite's models, and 160 seeded
+random networks. A step agrees if the plugin fuses every pattern that the audit is sure of, and none that it misses.
+
+| TensorFlow 2.18 with | Steps | That agree | The plugin's fusions | Nodes of which the audit says "may" |
+|---|---|---|---|---|
+| Keras 3.16 | 381 | 381 | 1,180 | 3 |
+| Keras 3.15 | 381 | 381 | 902 | 103 |
+| Keras 2 | 398 | 398 | 880 | 327 |
 """
 
 

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from tests.requirements import keras_major
 from tests.standin import StandIn
 from tests.standin.mac import AS_APPLE_SILICON, ThisMachine
 from tests.tutorials.measure import MODELS
 
 pytestmark = pytest.mark.standin
 MEASURE = ("-m", "tests.tutorials.measure")
+CLEAN_ALREADY = {2: ["video_frames_into_gru"], 3: []}  # Keras 3 stacks the frames' results, and Keras 2 reshapes
 
 
 def by_name(result):
@@ -25,7 +27,7 @@ def left_off_the_gpu(names):
     plain = by_name(ThisMachine().python(*MEASURE, "plain", *names, env=AS_APPLE_SILICON, timeout=3600))
     rewritten = by_name(StandIn(plugin_faults=True).python(*MEASURE, "rewritten", *names, timeout=3600))
     for name in names:
-        assert plain[name]["verdict"] != "clean", name
+        assert (plain[name]["verdict"] == "clean") == (name in CLEAN_ALREADY[keras_major()]), name
         tolerance = 0.02 if plain[name]["sixteen_bits"] else 0.001
         assert rewritten[name]["losses"] == pytest.approx(plain[name]["losses"], rel=tolerance), name
         assert not rewritten[name]["wrong_numbers"], name
@@ -41,6 +43,7 @@ def test_a_few_models_become_clean_with_the_losses_of_the_cpu():
 
 @pytest.mark.slow
 def test_most_models_become_clean_and_none_gets_other_losses():
-    assert len(MODELS) >= 40
+    need_the_line = len(MODELS) - len(CLEAN_ALREADY[keras_major()])
+    assert need_the_line >= 40
     left = left_off_the_gpu(list(MODELS))
-    assert len(left) <= 0.15 * len(MODELS), left
+    assert len(left) <= 0.15 * need_the_line, left
