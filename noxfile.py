@@ -67,7 +67,7 @@ MATRIX = {
     "tf2.14": release("2.14", "3.11", "numpy<2"),
     "tf2.15": release("2.15", "3.11"),
     "tf2.16": release("2.16", "3.11", "keras==3.3.*"),
-    "tf2.17": release("2.17", "3.12", "keras==3.6.*"),
+    "tf2.17": release("2.17", "3.11", "keras==3.6.*"),  # on 3.12, tf-keras 2.17 cannot seed a layer
     "tf2.18-keras2": replace(MAIN, tests="", legacy_keras_tests=KERAS_2),
     "tf2.19": release("2.19", "3.12", "keras==3.9.*"),
     "tf2.20": release("2.20", "3.13"),

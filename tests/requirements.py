@@ -43,6 +43,11 @@ def keras_release():
     return version and tuple(map(int, version.split(".")[:2]))
 
 
+def dense_emits_bias_add():
+    """Keras 3.0 to 3.6 add the bias with an AddV2, which the plugin does not fuse, so no ReLU is lost."""
+    return not (3, 0) <= keras_release() < (3, 7)
+
+
 def keras_major():
     """Read from metadata, so that collecting tests imports no TensorFlow."""
     if os.environ.get("TF_USE_LEGACY_KERAS") == "1":

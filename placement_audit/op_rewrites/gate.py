@@ -91,7 +91,8 @@ def _reinstall() -> None:
         if handle is None or live.installed_version("tensorflow-metal") is None:
             return
         if "tensorflow" not in sys.modules:  # importing it now would be too early for a script that sets its variables
-            _installed.enter_context(ImportWatcher(("tensorflow", "keras", "tf_keras"), _reinstall))
+            frameworks = "tensorflow", "keras", "tf_keras"
+            _installed.enter_context(ImportWatcher(frameworks, _reinstall, after_own_imports=True))
             return
         from placement_audit.op_rewrites.running import install
 

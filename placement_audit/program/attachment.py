@@ -24,7 +24,7 @@ class Attachment:
         self._hooks: StepHooks | None = None
         self._is_attaching = False
         self._paths = session.install_guards()
-        ImportWatcher(_FRAMEWORKS, self._attach).__enter__()
+        ImportWatcher(_FRAMEWORKS, self._attach, after_own_imports=True).__enter__()
         self._attach()  # a sitecustomize may have imported them
 
     def import_custom_objects(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from placement_audit.hooks.frames import callers
 from placement_audit.tracing import trace
 from tests.audit.models import keras, layers
 from tests.compat.private_names import COMPAT_FILES, uses_in
+from tests.requirements import keras_release
 
 pytestmark = pytest.mark.tensorflow
 
@@ -42,7 +43,15 @@ ONLY_IN = {
 # Of earlier releases of Keras 3, and of Hugging Face's optimizer.
 OPTIONAL = {"keras.src.backend.tensorflow.nn", "_exclude_from_weight_decay_cache", "_include_in_weight_decay"}
 SET_LATER = {"_rng", "_variable"}  # a new object lacks these, so only the source is searched
+SINCE_KERAS_3 = {
+    "_compute_loss": (3, 4),
+    "_iterations": (3, 5),
+    "_cpu_only": (3, 15),
+    "_compiled_trainable_state": (3, 15),
+    "keras.src.backend.tensorflow.ops.nn": (3, 16),
+}
 ABSENT = ONLY_IN[5 - KERAS.major] | OPTIONAL
+ABSENT |= {name for name, release in SINCE_KERAS_3.items() if (3, 0) <= keras_release() < release}
 USES = sorted(use for path in COMPAT_FILES for use in uses_in(path) if not ABSENT & {use.file, use.name})
 
 

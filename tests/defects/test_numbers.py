@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.defects.models import MODELS, built
+from tests.requirements import dense_emits_bias_add
 from tests.standin import StandIn
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.standin]
@@ -63,6 +64,8 @@ def test_flagged_exactly_when_the_numbers_differ(case, defect, measured):
     differs = not np.allclose(numbers, on_the_cpu(name, step), rtol=tolerance, atol=tolerance)
     if name == "last_layer" and flagged == {"lost-relu": "may"}:  # Grappler folds its shape for this size of batch
         flagged = {"lost-relu": "yes"} if differs else {}
+    if defect == "lost-relu" and not dense_emits_bias_add():
+        defect = None
     if defect is ...:
         defect = "lost-relu" if differs else None
     assert (differs, flagged) == (defect is not None, {defect: "yes"} if defect else {})

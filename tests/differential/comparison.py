@@ -14,6 +14,7 @@ _COUNTER = re.compile(r"(?<=/_)\d+(?=/|$)|_tfg_inlined_.*?(?:If|Case)_\d+")
 _SERIAL = re.compile(r"_\d+(?=(?:/_)?$)")
 _LEGACY_RATE = re.compile(r"(Ada\w+|Ftrl|Nadam|RMSprop|SGD)/Identity(?:_\d+)?")
 _NORMALIZATION_CONSTANT = re.compile(r"normalization(_\d+)?_(sub_y|sqrt_x)$")
+_FAULTY_COPY = "stream cannot wait for itself"
 
 
 @dataclass
@@ -24,10 +25,11 @@ class Comparison:
     placed: int  # ops in the real log
     unpredicted: Counter  # in the log, and not predicted so
     unseen: Counter  # predicted, and not in the log
+    warned_of_the_error: bool = False  # TensorFlow 2.17's faulty copy, which is not predicted
 
     @property
     def same_outcome(self):
-        return self.outcome == ("fails" if self.verdict == "fails" else "runs")
+        return self.outcome == ("fails" if self.verdict == "fails" or self.warned_of_the_error else "runs")
 
     @property
     def exact(self):
@@ -56,15 +58,15 @@ def compare(report, result, *, kernels_refuse=False):
     if not kernels_refuse:
         report = replace(report, findings=[finding for finding in report.findings if finding.code != "kernel-refusal"])
     # A step that cannot be placed leaves a log of no use, and the placer never sees inside XLA.
-    placed = result.outcome == "runs" or "Executing op" in result.log
-    real = Counter(map(tuple, result.nodes if placed else ()))
+    has_log = result.outcome == "runs" or "Executing op" in result.log
+    real = Counter(map(tuple, result.nodes if has_log else ()))
     assert real or result.outcome != "runs", "the step ran, and its log shows no op to compare"
     predicted = Counter((op.name, op.op, op.device) for op in report.op_records if op.function is None and real)
     unpredicted, unseen = differences(real, predicted)
     in_bodies, misplaced = _compare_bodies(report, result.bodies if result.outcome == "runs" else ())
-    return Comparison(
-        report.verdict, result.outcome, result.error, real.total() + in_bodies, unpredicted + misplaced, unseen
-    )
+    warned = _FAULTY_COPY in result.error and any(_FAULTY_COPY in sentence for sentence in report.unchecked)
+    placed = real.total() + in_bodies
+    return Comparison(report.verdict, result.outcome, result.error, placed, unpredicted + misplaced, unseen, warned)
 
 
 def differences(real, predicted):

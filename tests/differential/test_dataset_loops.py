@@ -4,6 +4,7 @@ import pytest
 
 from placement_audit import audit
 from tests.differential import dataset_loops
+from tests.requirements import dense_emits_bias_add
 from tests.standin import Case
 
 pytestmark = pytest.mark.tensorflow
@@ -30,7 +31,8 @@ def test_the_body_is_placed_as_tensorflow_places_it(case, placer, compared):
 
 def test_a_lost_relu_is_found_and_rewritten():
     report = audited(dataset_loops.inference())
-    assert alarms(report) == [("known-defect", "Relu")] and report.wrong_numbers
+    assert alarms(report) == [("known-defect", "Relu")] * dense_emits_bias_add()
+    assert bool(report.wrong_numbers) == dense_emits_bias_add()
     assert not any("tf.data" in sentence for sentence in report.unchecked)
     assert alarms(audited(dataset_loops.inference(), rewrite=True)) == []
 

@@ -11,6 +11,7 @@ from placement_audit import audit, hooks
 from placement_audit.compat.variables import is_pinned, scope_is_known, storage
 from placement_audit.hooks import layer_lines
 from tests.audit.models import X, keras, layers, line_with, regressor
+from tests.requirements import keras_release
 
 pytestmark = pytest.mark.tensorflow
 
@@ -78,7 +79,8 @@ def test_switched_off_the_hooks_run_during_a_trace_alone(switched_off):
 
     model = keras.Sequential([Pinned()])
     audit(model, X, target="metal")
-    assert is_pinned(storage(model.weights[0]))
+    # Keras 3.3 computes a weight's first value in the graph, so an audit leaves its model unbuilt.
+    assert [is_pinned(storage(weight)) for weight in model.weights] == ([] if keras_release() == (3, 3) else [True])
     assert not scope_is_known(tf.Variable(1.0).handle)
 
 

@@ -14,6 +14,7 @@ from placement_audit.op_rewrites import coverage
 from placement_audit.report.model import Finding
 from placement_audit.targets import resolve
 from placement_audit.targets.measurements import DefectResult, Measurements, RewriteResult
+from tests.requirements import dense_emits_bias_add
 from tests.standin import StandIn
 from tools import rewrites_page
 
@@ -61,6 +62,19 @@ def test_a_gpu_that_the_script_hides_afterwards_changes_nothing():
     assert StandIn().run(code) == "()\n"
 
 
+@pytest.mark.standin
+@pytest.mark.once
+def test_the_line_works_when_this_package_is_the_first_to_import_tensorflow():
+    code = """if True:
+        import placement_audit
+        handle = placement_audit.enable_rewrites()
+        import placement_audit.rewrites, tensorflow as tf
+        tf.function(tf.nn.elu)(tf.ones((8, 8)))
+        print(*(change.op for change in handle.applied))
+    """
+    assert StandIn().run(code) == "Elu\n"
+
+
 @pytest.mark.tensorflow
 def test_an_audit_judges_the_rewritten_step_with_its_layers_and_lines():
     import tensorflow as tf
@@ -73,7 +87,7 @@ def test_an_audit_judges_the_rewritten_step_with_its_layers_and_lines():
     after = placement_audit.audit(model, target="metal", rewrite=True)
     with enable_rewrites(skip=["Elu"]):
         partly = placement_audit.audit(model, target="metal")
-    assert before.verdict != "clean" and before.wrong_numbers
+    assert before.verdict != "clean" and bool(before.wrong_numbers) == dense_emits_bias_add()
     assert after.verdict == "clean" and not after.wrong_numbers
     assert [finding.op_types for finding in partly.findings if finding.code == "cpu-fallback"] == [("Elu",)]
     (elu,) = (op for op in before.op_records if op.op == "Elu")

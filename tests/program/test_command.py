@@ -119,6 +119,15 @@ def test_verifying_a_fix_trains_a_copy_which_is_not_taken_for_the_scripts_own_fi
     assert (tmp_path / "fixed.keras").exists()
 
 
+@pytest.mark.once
+def test_a_script_may_import_this_package_before_tensorflow(check):
+    report = check("""
+        import placement_audit.rewrites, tensorflow as tf
+        tf.function(tf.nn.elu)(tf.ones((8, 8)))
+    """).report
+    assert culprits(report.fallbacks) == [("Elu",)]
+
+
 def test_a_saved_model_with_a_custom_layer(check, tmp_path):
     (tmp_path / "my_smooth_layers.py").write_text(
         "import tensorflow as tf\nclass Smooth(tf.keras.layers.Layer):\n    def call(self, x): return tf.nn.elu(x)\n"

@@ -41,6 +41,7 @@ def described(model, **options):
     functions = sorted(traced.functions.items(), key=lambda item: int(re.findall(r"\d+", item[0])[-1]))
     unique = re.compile(
         "|".join([*sorted(traced.functions, key=len, reverse=True), r"(CustomGradient-|cond_|body_|grad_)\d+"])
+        + r'|s: "\d+"'  # older releases of Keras 3 name a captured tensor by its serial number
     )
     lines = [f"{each.name} {each.label} {each.shape} {each.device} {each.layer}" for each in traced.arguments]
     for _, function in functions:

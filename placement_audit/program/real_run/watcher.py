@@ -31,7 +31,7 @@ def watching_placement(job: Run, scratch: Path) -> Iterator[None]:
     if "tensorflow" in sys.modules:  # a sitecustomize may have imported it
         keeper.find_spec("tensorflow.")
         watcher.attach()
-    with ImportWatcher(["tensorflow"], watcher.attach):
+    with ImportWatcher(["tensorflow"], watcher.attach, after_own_imports=True):
         yield
 
 
