@@ -52,6 +52,8 @@ SINCE_KERAS_3 = {
 }
 ABSENT = ONLY_IN[5 - KERAS.major] | OPTIONAL
 ABSENT |= {name for name, release in SINCE_KERAS_3.items() if (3, 0) <= keras_release() < release}
+if keras_release() == (2, 16):  # AutoGraph converts tf-keras there, so its frames are in generated files
+    ABSENT |= {"/engine/base_layer.py"}
 USES = sorted(use for path in COMPAT_FILES for use in uses_in(path) if not ABSENT & {use.file, use.name})
 
 

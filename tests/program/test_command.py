@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from placement_audit import Report
-from tests.audit.models import ELU_OPS, ELU_TRANSFERS, X, culprits, layers, line_with, regressor
+from tests.audit.models import ELU_OPS, ELU_TRANSFERS, X, culprits, keras, layers, line_with, regressor
+from tests.standin.mac import ThisMachine
 
 pytestmark = pytest.mark.tensorflow
 
@@ -119,13 +120,24 @@ def test_verifying_a_fix_trains_a_copy_which_is_not_taken_for_the_scripts_own_fi
     assert (tmp_path / "fixed.keras").exists()
 
 
-@pytest.mark.once
-def test_a_script_may_import_this_package_before_tensorflow(check):
-    report = check("""
-        import placement_audit.rewrites, tensorflow as tf
-        tf.function(tf.nn.elu)(tf.ones((8, 8)))
-    """).report
-    assert culprits(report.fallbacks) == [("Elu",)]
+IMPORTS_US_FIRST = """\
+import placement_audit.rewrites, numpy as np, tensorflow as tf
+tf.keras.models.load_model("model.keras").fit(np.ones((4, 3)), np.ones((4, 2)), verbose=0)
+"""
+
+
+@pytest.mark.parametrize("subject", ["model.keras", "train.py"])
+def test_a_new_process_audits_the_training_of_a_loaded_model(subject, tmp_path):
+    """The shared server has imported TensorFlow beforehand, which hides what the order of imports does."""
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2, "elu")])
+    model.compile("sgd", "mse")
+    model.save(str(tmp_path / "model.keras"))
+    (tmp_path / "train.py").write_text(IMPORTS_US_FIRST)
+    result = ThisMachine().python(
+        "-m", "placement_audit", "check", "--format=json", "--target=metal", subject, cwd=tmp_path
+    )
+    assert result.stdout, result.stderr
+    assert culprits(Report.from_json(result.stdout).fallbacks) == [ELU_OPS]
 
 
 def test_a_saved_model_with_a_custom_layer(check, tmp_path):

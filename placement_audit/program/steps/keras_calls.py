@@ -64,7 +64,8 @@ class KerasCalls:
         }
         for name, handler in handlers.items():
             patch(keras.Model, name, functools.partial(self._dispatch, handler))
-        patch(keras.Model, "compile", self._compile)
+        # Keras 3 loads a model uncompiled if its `compile` is not that of the base class which defines it.
+        patch(next(cls for cls in keras.Model.__mro__ if "compile" in vars(cls)), "compile", self._compile)
         if keras.major == 2:  # which learns these names from the first step that it traces
             patch(keras.Model, "metrics_names", lambda original, model: self._of(model).metric_names or original(model))
 
