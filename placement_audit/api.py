@@ -98,8 +98,10 @@ class AuditRequest:
         """Add to a prediction what a real run shows, if that was asked for, and the suggestions."""
         if self.observe:
             from placement_audit.runtime.observe import observe as observed
+            from placement_audit.tracing.emulation.platform import as_this_machine
 
-            report = observed(traced, report, (self.inputs, self.kwargs))
+            with as_this_machine():  # `check` runs the whole program as the target
+                report = observed(traced, report, (self.inputs, self.kwargs))
 
         from placement_audit.rewrites import Case, suggest
 

@@ -120,6 +120,16 @@ def test_verifying_a_fix_trains_a_copy_which_is_not_taken_for_the_scripts_own_fi
     assert (tmp_path / "fixed.keras").exists()
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("subject", ["model.keras", "train.py"])
+def test_observing_asks_the_real_machine_for_its_gpu(subject, check, tmp_path):
+    from placement_audit.targets import live
+
+    regressor(X, layers.Dense(2, "elu")).save(str(tmp_path / "model.keras"))
+    report = check("import tensorflow as tf; tf.function(tf.nn.elu)(tf.ones(8))", "--observe", subject=subject).report
+    assert any(finding.code == "no-gpu" for finding in report.findings) != live.has_gpu()
+
+
 IMPORTS_US_FIRST = """\
 import placement_audit.rewrites, numpy as np, tensorflow as tf
 tf.keras.models.load_model("model.keras").fit(np.ones((4, 3)), np.ones((4, 2)), verbose=0)
