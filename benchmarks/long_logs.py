@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.run import HERE, cache_bytecode
 from placement_audit import diagnose
 from tests.logs import texts
 
@@ -53,6 +54,7 @@ def bare_loop(path: Path) -> None:
 
 
 def main(megabytes: int) -> None:
+    cache_bytecode(HERE.parent)
     bare = start_up("-c", "import click, rich")
     pins = "tensorflow==2.18.0\ntensorflow-metal==1.2.0\n"
     for command, text in (("diagnose", texts.STARTUP), ("doctor", pins)):

@@ -7,6 +7,7 @@ For a single ratio: python benchmarks/run.py --only against_a_logged_step --mode
 from __future__ import annotations
 
 import argparse
+import compileall
 import functools
 import json
 import math
@@ -41,6 +42,11 @@ def python(*arguments: object, **environment: str) -> str:
 def measure(name: str, argument: object, keras: int = 3) -> dict[str, float]:
     output = python(HERE / "measurements.py", name, argument, TF_USE_LEGACY_KERAS=str(int(keras == 2)))
     return json.loads(output.splitlines()[-1])
+
+
+def cache_bytecode(checkout: Path) -> None:
+    """As an install does, and as Python does not under PYTHONDONTWRITEBYTECODE."""
+    compileall.compile_dir(checkout / "placement_audit", quiet=1)
 
 
 def row(*cells: object) -> None:
@@ -107,6 +113,7 @@ def fix(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as release:
         subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, release], check=True)
         subprocess.run(["git", "-C", release, "checkout", "--quiet", FIRST_RELEASE], check=True)
+        cache_bytecode(Path(release))
         for model in ("MLP", "Transformer"):
             before, now = seconds(model, release), seconds(model, HERE.parent)
             row(model, f"{before:.1f} s", f"{now:.1f} s", f"{before / now:.1f}")
@@ -144,6 +151,7 @@ if __name__ == "__main__":
     tables[against_a_logged_step.__name__] = functools.partial(
         against_a_logged_step, models=options.model or MODELS, kerases=options.keras or (3, 2)
     )
+    cache_bytecode(HERE.parent)
     for name in options.only or tables:
         tables[name](options.repeats)
     sys.exit("\n".join(missed) or None)
