@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,15 @@ def owner_of(filename: str) -> Owner:
         return "framework"
     if installed := _INSTALLED.match(path):
         return "framework" if installed[1] in _FRAMEWORKS else "library"
-    return "framework" if path.startswith(_STANDARD_LIBRARY) else "user"
+    return "framework" if path.startswith((*_STANDARD_LIBRARY, *_framework_folders())) else "user"
+
+
+def _framework_folders() -> Iterator[str]:
+    """A checkout or `pip install --target` puts a framework outside site-packages."""
+    for name in ("tensorflow", "keras", "tf_keras"):
+        file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+        if file.name == "__init__.py":
+            yield file.parent.as_posix() + "/"
 
 
 def is_ours(filename: str) -> bool:

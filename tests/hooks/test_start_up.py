@@ -97,3 +97,14 @@ def test_the_standard_library_is_known_under_a_second_path(tmp_path, pytestconfi
     )
     result = subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert result.stdout == "framework\n"
+
+
+def test_a_keras_outside_site_packages_is_not_the_users_code(tmp_path):
+    (tmp_path / "keras").mkdir()
+    (tmp_path / "keras" / "__init__.py").touch()
+    code = (
+        "import keras, os; from placement_audit.hooks.frames import owner_of\n"
+        "print(owner_of(keras.__file__), owner_of(os.path.abspath('train.py')))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "framework user\n"
