@@ -42,7 +42,8 @@ def unchecked(context: RuleContext) -> Iterator[str]:
     if guarded and context.trace.keras == 3:
         yield (
             f"No mask's values were read. On the GPU, {listed(guarded, 3)} will raise unless every sequence is padded "
-            "on the right and none is empty; use_cudnn=False takes any mask, as a loop."
+            "on the right and none is empty. enable_rewrites() lifts that where no initial state is given, and "
+            "use_cudnn=False takes any mask, as a loop."
         )
 
 

@@ -22,6 +22,8 @@ def random(*shape):
 
 
 SEQUENCES = random(5, 6, 3) * (np.arange(6) < np.array([[6], [4], [1], [5], [2]]))[..., None]
+VALID = np.array([[step == "x" for step in row] for row in ("...xxx", "x.xx.x", "......", "xx....", "xxxxxx")])
+GAPS = random(5, 6, 3) * VALID[..., None]
 IDS = np.random.default_rng(0).integers(0, 7, (6, 4))
 
 
@@ -103,6 +105,23 @@ def masked_gru():
 @program
 def masked_states_and_both_directions():
     return fitted(SEQUENCES, encoder_and_decoder)
+
+
+@program
+def left_padding_and_gaps():
+    def side_by_side(x):
+        x = layers.Masking()(x)
+        both_ways = layers.Bidirectional(layers.LSTM(2, return_sequences=True))
+        branches = stack(both_ways, layers.GRU(3)), layers.GRU(4, go_backwards=True), layers.LSTM(2, return_state=True)
+        return layers.Concatenate()(tf.nest.flatten([branch(x) for branch in branches]))
+
+    return fitted(GAPS, side_by_side)
+
+
+@program
+def left_padded_ids():
+    ids = keras.utils.pad_sequences([[1, 2, 3, 4], [5], [6, 2], [3, 3, 1]])
+    return fitted(ids, stack(layers.Embedding(7, 3, mask_zero=True), layers.LSTM(4)))
 
 
 @program

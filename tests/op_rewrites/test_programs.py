@@ -29,7 +29,16 @@ def check(*names):
 @pytest.mark.standin
 @pytest.mark.thorough
 def test_a_lost_relu_and_an_ignored_mask():
-    assert check("relu_mlp", "masked_gru") == {"relu_mlp": ["lost-relu"], "masked_gru": ["ignored-mask"]}
+    from tests.op_rewrites.programs import IS_KERAS_2
+
+    for_masks = ["ignored-mask"] if IS_KERAS_2 else ["ignored-mask", "left-padding"]
+    assert check("relu_mlp", "masked_gru") == {"relu_mlp": ["lost-relu"], "masked_gru": for_masks}
+
+
+@pytest.mark.standin
+@pytest.mark.keras3
+def test_left_padding_gaps_and_empty_sequences():
+    check("left_padding_and_gaps", "left_padded_ids")
 
 
 @pytest.mark.standin

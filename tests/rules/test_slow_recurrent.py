@@ -177,3 +177,19 @@ def test_keras_3_raises_on_the_padding_so_that_is_unchecked_and_not_slow(layers)
     assert not findings(report, "slow-recurrent")
     assert any('"gru" will raise unless' in line for line in report.unchecked)
     assert not any("mask" in line for line in placement_audit.audit(series(layers.GRU(4)), target="metal").unchecked)
+
+
+@pytest.mark.keras3
+def test_rewrites_lift_the_limit_on_padding_unless_there_is_an_initial_state(layers):
+    import tensorflow as tf
+
+    def limits(with_state):
+        inputs = tf.keras.Input((5, 3))
+        state = layers.Dense(4)(inputs[:, 0]) if with_state else None
+        mask = layers.Masking().compute_mask(inputs)
+        model = tf.keras.Model(inputs, layers.GRU(4)(inputs, initial_state=state, mask=mask))
+        report = placement_audit.audit(model, target="metal", rewrite=True)
+        return [line for line in report.unchecked if "will raise unless" in line]
+
+    assert not limits(with_state=False)
+    assert limits(with_state=True)

@@ -19,7 +19,7 @@ from placement_audit.op_rewrites.records import Growth, function_rewrite
 if TYPE_CHECKING:
     from placement_audit.op_rewrites.body import Body
 
-_FORWARD, _BACKWARD = "CudnnRNNV3", "CudnnRNNBackpropV3"
+FORWARD, BACKWARD = "CudnnRNNV3", "CudnnRNNBackpropV3"
 _SATURATION = 1e4  # far beyond what the recurrent weights add to a gate, and within float16's range
 
 
@@ -107,6 +107,11 @@ def check_layout(attrs: Mapping[str, Any], state_shape: Any) -> None:
         raise Refusal("the plugin's kernel computes one LSTM or GRU layer in one direction, whatever the op asks for")
 
 
+def options(op: Op) -> tuple[tuple[str, Any], ...]:
+    """The attrs that `tf.raw_ops` takes, in a form that can be hashed."""
+    return tuple((name, value) for name, value in op.attrs.items() if name != "T")
+
+
 def _has_whole_sequences(op: Op) -> bool:
     lengths, shape = op.inputs["sequence_lengths"][0], op.shape("input")
     steps = shape[0 if op.attrs["time_major"] else 1] if shape else None
@@ -118,22 +123,22 @@ def _has_whole_sequences(op: Op) -> bool:
 def _needs_mask(body: Body, node: Proto) -> bool:
     """An op and its gradient must get the same answer, though they may be in different functions."""
     attrs = body.definition.attr
-    if node.op == _BACKWARD:
+    if node.op == BACKWARD:
         source = body.producer(body.origin(node.input[11]))  # of reserve_space
-        if source is not None and source.op == _FORWARD:
+        if source is not None and source.op == FORWARD:
             return _needs_mask(body, source)
         name = attrs["forward_function_name"].s.decode() if "forward_function_name" in attrs else ""
         if source is not None or not body.library.has(name):
             return True
         forward = body.callee(name)
-        return any(_needs_mask(forward, each) for each in forward.of_type(_FORWARD))
+        return any(_needs_mask(forward, each) for each in forward.of_type(FORWARD))
     if any(reader.op in ("OptionalFromValue", "TensorListPushBack") for reader in body.readers(node)):
         return True  # its gradient is in another branch or loop body, which cannot tell where the lengths came from
-    alike = body.of_type(_FORWARD) if "backward_function_name" in attrs else [node]
+    alike = body.of_type(FORWARD) if "backward_function_name" in attrs else [node]
     return not all(_has_whole_sequences(body.op(each)) for each in alike)
 
 
-def _step_by_step(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, lengths: Any) -> list[Tensor]:
+def _step_by_step(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, mask: Any) -> list[Tensor]:
     """A batch-major layer in plain ops, with the fused op's layout of parameters."""
     gates, units, width = 4 if mode == "lstm" else 3, h.shape[2], x.shape[2]
     sizes = [gates * units * width, gates * units * units, gates * units, gates * units]
@@ -143,7 +148,7 @@ def _step_by_step(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, le
         given = tf.split(tf.matmul(features, tf.reshape(kernel, [-1, width]), transpose_b=True) + bias, gates, 1)
         kept = tf.split(tf.matmul(h, tf.reshape(recurrent, [-1, units]), transpose_b=True) + recurrent_bias, gates, 1)
         first, second = tf.sigmoid(given[0] + kept[0]), tf.sigmoid(given[1] + kept[1])
-        valid = (step < lengths)[:, None]
+        valid = mask[:, step, None]
         if mode == "lstm":
             c = tf.where(valid, second * c + first * tf.tanh(given[2] + kept[2]), c)
             new = tf.sigmoid(given[3] + kept[3]) * tf.tanh(c)
@@ -154,22 +159,32 @@ def _step_by_step(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, le
     return [tf.stack(outputs, 1), h[:, None], c[:, None]]
 
 
-def _example(draw: Draw) -> tuple[Any, ...]:
-    mode, steps, width, units = ("lstm", "gru")[draw.seed % 2], draw.integer(3, 5), draw.integer(1, 3), 2
-    lengths = np.array([steps, 1, steps - 1], "int32")
-    size = (4 if mode == "lstm" else 3) * units * (width + units + 2)
-    shapes = ((3, steps, width), (3, 1, units), (3, 1, units), (size,))
+def fused_layer(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, lengths: Any) -> Any:
+    """The batch-major fused op."""
+    inputs = {"input": x, "input_h": h, "input_c": c, "params": params, "sequence_lengths": lengths}
+    return tf.raw_ops.CudnnRNNV3(**inputs, rnn_mode=mode, time_major=False)
 
-    def fused(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, lengths: Any) -> Any:
-        inputs = {"input": x, "input_h": h, "input_c": c, "params": params, "sequence_lengths": lengths}
-        return tf.raw_ops.CudnnRNNV3(**inputs, rnn_mode=mode, time_major=False)
+
+def _example(draw: Draw) -> tuple[Any, ...]:
+    steps = draw.integer(3, 5)
+    lengths = np.array([steps, 1, steps - 1], "int32")
+    mask = np.arange(steps) < lengths[:, None]
+    return layer_example(draw, mask, lambda mode, x, h, c, params, _: fused_layer(mode, x, h, c, params, lengths))
+
+
+def layer_example(draw: Draw, mask: Any, fused: Callable[..., Any], from_zero: bool = False) -> tuple[Any, ...]:
+    """An example of `fused(mode, x, h, c, params, mask)` with its gradients, whose reference is in plain ops."""
+    mode, width, units = ("lstm", "gru")[draw.seed % 2], draw.integer(1, 3), 2
+    size = (4 if mode == "lstm" else 3) * units * (width + units + 2)
+    shapes = ((*mask.shape, width), (len(mask), 1, units), (len(mask), 1, units), (size,))
 
     def with_gradients(layer: Callable[..., Any]) -> Callable[..., list[Tensor]]:
         def run(x: Tensor, h: Tensor, c: Tensor, params: Tensor) -> list[Tensor]:
+            h = tf.fill(tf.shape(h), 0.0) if from_zero else h
             sources = [x, h, params, c] if mode == "lstm" else [x, h, params]
             with tf.GradientTape() as tape:
                 tape.watch(sources)
-                results = list(layer(mode, x, h, c, params, lengths)[: len(sources) - 1])
+                results = list(layer(mode, x, h, c, params, mask)[: len(sources) - 1])
                 loss = sum(tf.reduce_sum(tf.square(result)) for result in results)
             return [*results, *tape.gradient(loss, sources)]
 
@@ -181,10 +196,10 @@ def _example(draw: Draw) -> tuple[Any, ...]:
 
 @function_rewrite(
     "ignored-mask",
-    triggers=(_FORWARD, _BACKWARD, "CudnnRNN", "CudnnRNNV2"),
+    triggers=(FORWARD, BACKWARD, "CudnnRNN", "CudnnRNNV2"),
     fixes="wrong-numbers",
     defects=("ignored-mask",),
-    ops=(_FORWARD, _BACKWARD),
+    ops=(FORWARD, BACKWARD),
     title="apply the mask around the fused LSTM or GRU, whose kernel ignores it",
     growth=Growth("1 more input feature", "3 copies of the sequences, 1 of the weights", "70"),
     differs="the padded steps of a one-way layer with return_sequences are zero, as on CUDA; the CPU repeats the last",
@@ -193,14 +208,13 @@ def _example(draw: Draw) -> tuple[Any, ...]:
     tolerance=5,
 )
 def honour_lengths(body: Body) -> None:
-    for node in body.of_type(_FORWARD, _BACKWARD, "CudnnRNN", "CudnnRNNV2"):
+    for node in body.of_type(FORWARD, BACKWARD, "CudnnRNN", "CudnnRNNV2"):
         op = body.op(node)
         try:
             check_layout(op.attrs, op.shape("input_h"))
         except Refusal as refusal:
             body.refused(node, str(refusal))
             continue
-        if node.op in (_FORWARD, _BACKWARD) and _needs_mask(body, node):
-            attrs = tuple((name, value) for name, value in op.attrs.items() if name != "T")
-            body.replace(node, _forward if node.op == _FORWARD else _backward, body.inputs(node), attrs)
+        if node.op in (FORWARD, BACKWARD) and _needs_mask(body, node):
+            body.replace(node, _forward if node.op == FORWARD else _backward, body.inputs(node), options(op))
             body.applied(node)
