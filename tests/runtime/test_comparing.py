@@ -59,7 +59,7 @@ def test_a_known_defect_is_named_with_the_line_that_worked():
     assert (found["relu"].divergence.layer, found["relu"].defect.name) == ("relu", "lost-relu")
     assert 'os.environ["TURN_OFF_REMAPPER"] = "1"' in found["relu"].advice
     assert (found["mask"].divergence.layer, found["mask"].defect.name) == ("gru", "ignored-mask")
-    assert found["mask"].advice.endswith("placement_audit.enable_rewrites()")
+    assert found["mask"].advice.endswith("placement_audit.enable_rewrites()  # before the first step")
     assert (found["rewritten"].agrees, found["rewritten"].rewritten) == (True, True)
     assert list(found["rewritten"].timings["batch_size"]) == [2]
 
@@ -103,7 +103,7 @@ def test_a_fault_that_shows_only_when_layers_are_fused_is_found(subtle):
 def test_the_next_fix_is_tried_where_the_first_does_not_help(subtle):
     defect = subtle["fusion"].defect  # this stand-in has no switch
     assert (defect.name, len(defect.failed_fixes)) == ("lost-relu", 1)
-    assert subtle["fusion"].advice.endswith("placement_audit.enable_rewrites()")
+    assert subtle["fusion"].advice.endswith("placement_audit.enable_rewrites()  # before the first step")
 
 
 @pytest.mark.once
