@@ -11,6 +11,7 @@ import pytest
 
 from placement_audit import Report
 from tests.audit.models import ELU_OPS, ELU_TRANSFERS, X, culprits, keras, layers, line_with, regressor
+from tests.requirements import keras_release
 from tests.standin.mac import ThisMachine
 
 pytestmark = pytest.mark.tensorflow
@@ -141,8 +142,10 @@ def test_a_new_process_audits_the_training_of_a_loaded_model(subject, tmp_path):
     """The shared server has imported TensorFlow beforehand, which hides what the order of imports does."""
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2, "elu")])
     model.compile("sgd", "mse")
-    model.save(str(tmp_path / "model.keras"))
-    (tmp_path / "train.py").write_text(IMPORTS_US_FIRST)
+    # On a Mac, Keras 2.13 and 2.14 cannot load a compiled .keras file themselves.
+    saved = "model.h5" if subject == "train.py" and keras_release() < (2, 15) else "model.keras"
+    model.save(str(tmp_path / saved))
+    (tmp_path / "train.py").write_text(IMPORTS_US_FIRST.replace("model.keras", saved))
     result = ThisMachine().python(
         "-m", "placement_audit", "check", "--format=json", "--target=metal", subject, cwd=tmp_path
     )
