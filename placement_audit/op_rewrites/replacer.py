@@ -15,7 +15,7 @@ from placement_audit.compat.types import Proto
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import registry, templates
 from placement_audit.op_rewrites.applying import apply, as_seen_by_replacement
-from placement_audit.op_rewrites.body import Body, Call, Note
+from placement_audit.op_rewrites.body import Body, Call, Note, Spliced
 from placement_audit.op_rewrites.need import Needs, handles_data
 from placement_audit.op_rewrites.op import Op, Operand, Refusal
 from placement_audit.op_rewrites.records import OpRewrite, Rewrite
@@ -106,29 +106,21 @@ class Replacer:
             return traced.shapes(name) if traced and same else None
 
         chosen = template(record.uses_shapes)
-        self._splice(chosen, body, node, body.inputs(node), shapes)
+        body.substitute(node, templates.splice(chosen, body, node, body.inputs(node), shapes))
 
-    def splice(
+    def insert(
         self,
         body: Body,
-        node: Proto,
+        beside: Proto,
         build: Callable[..., Any],
         inputs: Sequence[str],
         parameters: tuple[Hashable, ...],
-    ) -> None:
+    ) -> Spliced:
         """See `Body.replace`."""
         operands = tuple(body.operand(reference)._replace(producer=None) for reference in inputs)
         key = build, operands, parameters
         template = self._template(key, lambda *tensors: build(*tensors, *parameters), operands)
-        self._splice(template, body, node, inputs, template.body.shapes)
-
-    def _splice(self, template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
-        signature = template.body.definition.signature
-        dtypes = [template.body.dtype(template.body.definition.ret[output.name]) for output in signature.output_arg]
-        if dtypes != list(map(body.dtype, body.outputs(node))):
-            raise ValueError(f"the replacement of {node.op} returns {dtypes}")
-        templates.splice(template, body, node, inputs, shapes)
-        body.called_libraries += template.libraries
+        return templates.splice(template, body, beside, inputs, template.body.shapes)
 
     def _template(self, key: Hashable, build: Callable[..., Any], operands: Sequence[Operand]) -> Template:
         if key not in self._templates:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from placement_audit.compat.graph_building import without_needless_work
 from placement_audit.compat.op_defs import function_attrs
 from placement_audit.compat.runtime_functions import RuntimeLibrary
 from placement_audit.compat.tensorflow import tf
@@ -14,7 +15,7 @@ from placement_audit.compat.types import Proto, Tensor
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import constants
 from placement_audit.op_rewrites.applying import as_outputs
-from placement_audit.op_rewrites.body import Body, Library
+from placement_audit.op_rewrites.body import Body, Library, Spliced
 from placement_audit.op_rewrites.op import Operand, is_known
 
 
@@ -25,7 +26,7 @@ class TracedLibrary:
         def replacement(*tensors: Any) -> list[Any]:
             return as_outputs(build(*map(_constant_or, operands, tensors)))
 
-        with tf.init_scope():
+        with tf.init_scope(), without_needless_work():
             specs = [tf.TensorSpec(operand.shape, operand.dtype) for operand in operands]
             concrete = tf.function(replacement, autograph=False).get_concrete_function(*specs)
         if concrete.captured_inputs:
@@ -70,8 +71,8 @@ class Template:
 
 def splice(
     template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Callable[[str], Sequence[Shape] | None]
-) -> None:
-    """Put the template's nodes in the place of `node`. `shapes` gives those of a template's node."""
+) -> Spliced:
+    """Add the template's nodes beside `node`. `shapes` gives those of a template's node."""
     definition = template.body.definition
     given = dict(zip(template.body.arguments, inputs, strict=True))
     waits = [reference for reference in node.input if reference[0] == "^"]
@@ -98,4 +99,5 @@ def splice(
         body.adopt(added, source, functools.partial(shapes, name))
     outputs = [renamed(definition.ret[output.name]) for output in definition.signature.output_arg]
     effects = [prefix + name for name in definition.control_ret.values()]
-    body.remove(node, outputs, [*effects, *(output.partition(":")[0] for output in outputs)])
+    body.called_libraries += template.libraries
+    return Spliced(outputs, [*effects, *(output.partition(":")[0] for output in outputs)])

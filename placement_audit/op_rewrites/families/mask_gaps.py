@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from placement_audit.compat.types import Proto
 from placement_audit.op_rewrites.cases import Draw
-from placement_audit.op_rewrites.families.masks import BACKWARD, FORWARD, fused_layer, layer_example, options
+from placement_audit.op_rewrites.families.masks import BACKWARD, FORWARD, fused_layer, layer_example
 from placement_audit.op_rewrites.lazy import Tensor, np, tf
 from placement_audit.op_rewrites.records import Growth, function_rewrite
 
@@ -23,52 +23,23 @@ _COPIES = ("Identity", "Cast")
 _ASSERTION = ("Assert", "LogicalAnd", "LogicalNot", "Any", "All", "LogicalNot")
 
 
-class _Order:
-    """Moves each sequence's valid steps to its front, and back. Sequences are [batch, steps, features]."""
+def _places(mask: Tensor, backwards: bool) -> Tensor:
+    """Where each step of the batch goes, counted over all its sequences: the valid ones to the front of their own."""
+    valid = tf.cast(mask, "int32")
+    valid = tf.reverse(valid, [1]) if backwards else valid
+    position = tf.reshape(tf.range(tf.size(valid)), tf.shape(valid))
+    padding_before = tf.cumsum(1 - valid, 1)
+    valid_after = tf.cumsum(valid, 1, reverse=True)
+    return tf.reshape(position - valid * padding_before + (1 - valid) * valid_after, [-1])
 
-    def __init__(self, mask: Tensor, backwards: bool) -> None:
-        valid = tf.cast(mask, "int32")
-        batch, steps = tf.shape(mask)[0], tf.shape(mask)[1]
-        valid = valid[:, ::-1] if backwards else valid
-        so_far = tf.cumsum(valid, 1)
-        place = tf.where(valid > 0, so_far - 1, so_far[:, -1:] + tf.range(steps) - so_far)
-        self._places = tf.reshape(place + tf.range(batch)[:, None] * steps, [-1])
 
-    def to_front(self, sequences: Tensor) -> Tensor:
-        return _steps_at(sequences, tf.math.invert_permutation(self._places))
-
-    def back(self, sequences: Tensor) -> Tensor:
-        return _steps_at(sequences, self._places)
+def _whole_lengths(mask: Tensor) -> Tensor:
+    return tf.reduce_sum(tf.ones_like(mask, "int32"), 1)
 
 
 def _steps_at(sequences: Tensor, indices: Tensor) -> Tensor:
     shape = tf.shape(sequences)
     return tf.reshape(tf.gather(tf.reshape(sequences, [-1, shape[2]]), indices), shape)
-
-
-def _forward(*arguments: Any) -> list[Tensor]:
-    x, h, c, params, lengths, mask, backwards, attrs = arguments
-    order = _Order(mask, backwards)
-    inputs = {"input": order.to_front(x), "input_h": h, "input_c": c, "params": params, "sequence_lengths": lengths}
-    y, *rest = tf.raw_ops.CudnnRNNV3(**inputs, **dict(attrs))
-    return [order.back(y), *rest]
-
-
-def _backward(*arguments: Any) -> list[Tensor]:
-    x, h, c, params, lengths, y, last_h, last_c, dy, dh, dc, reserve, host_reserve, mask, backwards, attrs = arguments
-    order = _Order(mask, backwards)
-    dx, *rest = tf.raw_ops.CudnnRNNBackpropV3(
-        **{"input": order.to_front(x), "input_h": h, "input_c": c, "params": params, "sequence_lengths": lengths},
-        **{"output": order.to_front(y), "output_h": last_h, "output_c": last_c},
-        **{"output_backprop": order.to_front(dy), "output_h_backprop": dh, "output_c_backprop": dc},
-        **{"reserve_space": reserve, "host_reserved": host_reserve, **dict(attrs)},
-    )
-    return [order.back(dx), *rest]
-
-
-def _reverse_whole(sequences: Tensor) -> Tensor:
-    shape = tf.shape(sequences)
-    return tf.reverse_sequence(sequences, tf.fill(shape[:1], shape[1]), seq_axis=1, batch_axis=0)
 
 
 def _asserted_mask(body: Body, node: Proto) -> str | None:
@@ -93,23 +64,38 @@ def _obstacle(body: Body, lengths: Proto) -> str | None:
     if body.is_returned(lengths) or any(node.op not in (FORWARD, BACKWARD, "ReverseSequence") for node in readers):
         return "its gradient is in another function, which gets the lengths and not the mask"
     fused = [node for node in readers if node.op == FORWARD]
-    if any(body.op(node).attrs["time_major"] for node in fused):
-        return "its sequences are time-major"
-    if not all(_starts_from_zero(body, node) for node in fused):
+    if len(fused) > 1 or body.op(fused[0]).attrs["time_major"] or body.is_returned(fused[0]):
+        return "the fused op is not used as Keras uses it"
+    if not _starts_from_zero(body, fused[0]):
         return "a layer has an initial state, which it would give for an empty sequence where the CPU gives zero"
     return None
 
 
 def _reorder(body: Body, lengths: Proto, mask: str) -> None:
+    """Small pieces around the fused op are quicker to trace than a replacement of it, and layers share them."""
     readers = body.readers(lengths)
-    backwards = any(node.op == "ReverseSequence" for node in readers)
-    for node in readers:
-        if node.op == "ReverseSequence":
-            body.replace(node, _reverse_whole, node.input[:1])
-        else:
-            build = _forward if node.op == FORWARD else _backward
-            body.replace(node, build, [*body.inputs(node), mask], backwards, options(body.op(node)))
-            body.applied(node)
+    fused = next(node for node in readers if node.op == FORWARD)
+    # To go backwards, Keras reverses the valid part of each sequence. The whole must be reversed instead.
+    reversals = [node for node in readers if node.op == "ReverseSequence"]
+    whole = body.compute(_whole_lengths, fused, [mask]) if reversals else ""
+    for node in reversals:
+        node.input[1] = whole
+    places = body.compute(_places, fused, [mask], bool(reversals))
+    sources = body.compute(tf.math.invert_permutation, fused, [places])
+
+    def put_back(node: Proto) -> None:
+        output = body.outputs(node)[0]
+        restored = body.compute(_steps_at, node, [output, places])
+        for reader in body.readers(node):
+            reader.input[:] = [restored if reference == output else reference for reference in reader.input]
+        body.applied(node)
+
+    fused.input[0] = body.compute(_steps_at, fused, [fused.input[0], sources])
+    put_back(fused)
+    for node in (node for node in readers if node.op == BACKWARD):
+        node.input[0], node.input[5] = fused.input[0], body.outputs(fused)[0]
+        node.input[8] = body.compute(_steps_at, node, [node.input[8], sources])
+        put_back(node)
 
 
 def _guarded_layer(mode: str, x: Tensor, h: Tensor, c: Tensor, params: Tensor, mask: Any) -> Any:
@@ -156,5 +142,6 @@ def take_any_mask(body: Body) -> None:
             continue
         for total in totals:
             _reorder(body, total, mask)
+            body.refresh()  # the new nodes may read another layer's output
         for node in assertions[mask]:
             body.remove(node)

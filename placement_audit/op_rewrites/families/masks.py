@@ -46,8 +46,8 @@ class _Padding:
 
     def split(self, params: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
         """An LSTM's input weights, with a column for each feature, and its other parameters."""
-        size = 4 * self.units * width
-        return tf.reshape(params[:size], [-1, width]), params[size:]
+        kernel, rest = tf.split(params, tf.stack([4 * self.units * width, -1]), num=2)
+        return tf.reshape(kernel, [-1, width]), rest
 
 
 def _join(kernel: Tensor, rest: Tensor) -> Tensor:
@@ -105,11 +105,6 @@ def check_layout(attrs: Mapping[str, Any], state_shape: Any) -> None:
     is_plain = attrs.get("direction", "unidirectional") == "unidirectional" and not attrs.get("num_proj")
     if attrs.get("rnn_mode", "lstm") not in ("lstm", "gru") or not is_plain or layers not in (1, None):
         raise Refusal("the plugin's kernel computes one LSTM or GRU layer in one direction, whatever the op asks for")
-
-
-def options(op: Op) -> tuple[tuple[str, Any], ...]:
-    """The attrs that `tf.raw_ops` takes, in a form that can be hashed."""
-    return tuple((name, value) for name, value in op.attrs.items() if name != "T")
 
 
 def _has_whole_sequences(op: Op) -> bool:
@@ -216,5 +211,6 @@ def honour_lengths(body: Body) -> None:
             body.refused(node, str(refusal))
             continue
         if node.op in (FORWARD, BACKWARD) and _needs_mask(body, node):
-            body.replace(node, _forward if node.op == FORWARD else _backward, body.inputs(node), options(op))
+            attrs = tuple((name, value) for name, value in op.attrs.items() if name != "T")
+            body.replace(node, _forward if node.op == FORWARD else _backward, body.inputs(node), attrs)
             body.applied(node)
