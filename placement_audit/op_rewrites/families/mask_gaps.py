@@ -120,7 +120,7 @@ def _example(draw: Draw) -> tuple[Any, ...]:
     fixes="crash",
     ops=(),
     title="move a sequence's valid steps to its front, so that Keras 3's fused LSTM and GRU take any mask",
-    growth=Growth("the same", "5 copies of the sequences", "90"),
+    growth=Growth("the same", "4 copies of the sequences", "45"),
     example=_example,
     needs_gpu=True,
     tolerance=5,
