@@ -33,7 +33,8 @@ def _sorted_case(draw: Draw) -> Case:
     shape = draw.shape(1, 3)
     ids = np.sort(draw.integers(shape[:1], 0, 3))
     if not draw.op.startswith("Sparse"):
-        return Case({"data": summands(draw, shape), "segment_ids": ids}, fed=("segment_ids",))
+        rows = (comparable if draw.op in ("SegmentMax", "SegmentMin") else summands)(draw, shape)
+        return Case({"data": rows, "segment_ids": ids}, fed=("segment_ids",))
     inputs = {"data": summands(draw, (5, *shape[1:])), "indices": draw.integers(shape[:1], 0, 4), "segment_ids": ids}
     return Case(inputs, fed=("indices", "segment_ids"))
 
@@ -73,6 +74,14 @@ def _unsorted_case(draw: Draw) -> Case:
     )
 
 
+def _extremes(op: Op, rows: Tensor, ids: Tensor, count: Tensor, bound: float) -> Tensor:
+    """An empty segment gives `bound` for a minimum, and its negative for a maximum."""
+    scatter, start = (tf.tensor_scatter_nd_max, -bound) if "Max" in op.type else (tf.tensor_scatter_nd_min, bound)
+    shape = [tf.cast(count, tf.int32) + 1, *sizes(rows)[len(sizes(ids)) :]]
+    places = tf.maximum(tf.cast(ids, tf.int32) + 1, 0)  # row 0 takes the negative ids, which are dropped
+    return scatter(tf.broadcast_to(start, shape), places[..., None], rows)[1:]
+
+
 @op_rewrite(
     "UnsortedSegmentMax",
     "UnsortedSegmentMin",
@@ -83,11 +92,22 @@ def _unsorted_case(draw: Draw) -> Case:
 )
 @in_float32
 def segment_extremes(op: Op, rows: Tensor, ids: Tensor, count: Tensor) -> Tensor:
-    largest = float(tf.as_dtype(op.dtype).max)
-    scatter, start = (tf.tensor_scatter_nd_max, -largest) if "Max" in op.type else (tf.tensor_scatter_nd_min, largest)
-    shape = [tf.cast(count, tf.int32) + 1, *sizes(rows)[len(sizes(ids)) :]]
-    places = tf.maximum(tf.cast(ids, tf.int32) + 1, 0)  # row 0 takes the negative ids, which are dropped
-    return scatter(tf.broadcast_to(start, shape), places[..., None], rows)[1:]
+    return _extremes(op, rows, ids, count, float(tf.as_dtype(op.dtype).max))
+
+
+@op_rewrite(
+    "SegmentMax",
+    "SegmentMin",
+    title="compute {op} with a scatter",
+    growth=_SCATTER._replace(nodes="about 20"),
+    cases=_sorted_case,
+    differs=f"{_UNCHECKED}; whether a NaN wins is left to the GPU",
+)
+@in_float32
+def sorted_segment_extremes(op: Op, rows: Tensor, ids: Tensor) -> Tensor:
+    count = _segment_count(ids)
+    members = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, count)
+    return where(along(members, 0, len(sizes(rows))) > 0, _extremes(op, rows, ids, count, math.inf), 0.0)
 
 
 def _sparse_product_case(draw: Draw) -> Case:
