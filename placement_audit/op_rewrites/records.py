@@ -104,7 +104,7 @@ def op_rewrite(
         uses_shapes: If False, the replacement sees no shapes, so one trace serves every node with the same attrs.
         finite_only: Infinities, NaN and overflow may spread further than in the original. `differs` must say how.
         tolerance: A factor on the rounding error that the tests allow.
-        reference: Stands in for the op in tests where the CPU has no kernel. It is called as `tf.raw_ops` would be.
+        reference: Stands in for the op in tests where the CPU has no right kernel. Called as `tf.raw_ops` would be.
     """
 
     def register(replacement: _Function) -> _Function:

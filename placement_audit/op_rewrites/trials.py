@@ -84,7 +84,13 @@ class Trial:
     def function(self, target: Target | None) -> Iterator[Callable[[], Any]]:
         """A way to run the case as a graph on the default device: rewritten for `target`, or as it is for None."""
         function, arrays, _ = self.program()
-        concrete = tf.function(function, autograph=False).get_concrete_function(*self.specs(arrays))
+        try:
+            concrete = tf.function(function, autograph=False).get_concrete_function(*self.specs(arrays))
+        except ValueError as error:
+            if self.known == "shapes":
+                raise
+            # MatrixDiagV3's shape function, for one, rejects a diagonal of unknown length.
+            raise NotNeeded(f"TensorFlow cannot trace the original, knowing {self.known}") from error
         run = functools.partial(concrete, *map(tf.constant, arrays))
         with contextlib.ExitStack() as stack:
             if target is not None:

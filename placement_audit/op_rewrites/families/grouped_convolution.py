@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from placement_audit.op_rewrites.arithmetic import where
 from placement_audit.op_rewrites.cases import Case, Draw
 from placement_audit.op_rewrites.lazy import Tensor, np, tf
 from placement_audit.op_rewrites.op import Op, Refusal
@@ -123,7 +124,9 @@ def filter_gradient(op: Op, x: Tensor, sizes: Tensor, gradient: Tensor) -> Tenso
     groups, axis = _groups(op), op.attrs["data_format"].index("C")
     if attrs := _depthwise_attrs(op):
         inputs = {"input": x, "filter_sizes": _depthwise_shape(op), "out_backprop": gradient}
-        return tf.reshape(tf.raw_ops.DepthwiseConv2dNativeBackpropFilter(**inputs, **attrs), sizes)
+        total = tf.reshape(tf.raw_ops.DepthwiseConv2dNativeBackpropFilter(**inputs, **attrs), sizes)
+        # For an empty batch, that kernel leaves its result unwritten.
+        return total if gradient.shape.num_elements() else where(tf.size(gradient) > 0, total, 0.0)
     sizes = [sizes // [1, 1, 1, groups]] * groups
     images, gradients = tf.split(x, groups, axis), tf.split(gradient, groups, axis)
     return tf.concat(_by_group(op, input=images, filter_sizes=sizes, out_backprop=gradients), 3)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from placement_audit.op_rewrites.arithmetic import (
     clip,
@@ -264,6 +265,13 @@ def resize_with_filter(op: Op, x: Tensor, size: Tensor, *geometry: Tensor) -> Te
     return x
 
 
+def _filter_gradient_on_cpu(grads: Tensor, **others: Any) -> Tensor:
+    """The CPU's kernel, less the NaN that it makes from an infinity and a weight of 0."""
+    spread, finite = functools.partial(tf.raw_ops.ScaleAndTranslateGrad, **others), tf.math.is_finite(grads)
+    is_reached = spread(grads=where(finite, 0.0, 1.0)) != 0
+    return where(is_reached, spread(grads=grads), spread(grads=where(finite, grads, 0.0)))
+
+
 @op_rewrite(
     "ScaleAndTranslateGrad",
     title=_SPREAD,
@@ -271,7 +279,8 @@ def resize_with_filter(op: Op, x: Tensor, size: Tensor, *geometry: Tensor) -> Te
     cases=_filter_case,
     dtypes=("float32",),
     finite_only=True,
-    differs=_EDGE_OF_FILTER,
+    differs=f"{_EDGE_OF_FILTER}, and not the same ones as on the CPU",
+    reference=_filter_gradient_on_cpu,
 )
 def resize_with_filter_gradient(op: Op, gradient: Tensor, original: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     gradient, old = _images(gradient), sizes(_images(original))
