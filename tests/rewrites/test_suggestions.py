@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from placement_audit import AuditError, advice, audit, rewrites
+from placement_audit import AuditError, advice, audit, enable_rewrites, rewrites
 from placement_audit.rewrites import editor, line_edits, snippets
 from placement_audit.targets import resolve
 from tests.conftest import keras_major
@@ -84,7 +84,9 @@ def test_other_algorithms_are_offered_only_if_they_place():
         pass
 
     model, x, y = models.sequential(models.VECTORS, optimizer=OwnFtrl())
-    suggestions = of_the_model(audit(model, x, y, target="metal", verify=True))
+    assert not of_the_model(audit(model, x, y, target="metal", verify=True))  # the added line keeps the algorithm
+    with enable_rewrites(skip="optimizers"):
+        suggestions = of_the_model(audit(model, x, y, target="metal", verify=True))
     assert len(suggestions) > 2
     for suggestion in suggestions:
         assert (suggestion.verified, suggestion.effect) == (True, "changes-training")

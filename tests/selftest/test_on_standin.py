@@ -21,6 +21,7 @@ from placement_audit.selftest import beliefs, defect_probes, kernels, run
 from placement_audit.selftest.session import Session
 from placement_audit.targets import KernelTable, releases
 from placement_audit.targets.measurements import Measurements
+from tests.requirements import keras_major
 from tests.standin import StandIn
 from tests.standin.zoo.parts import ROWS, layers, regressor
 
@@ -93,7 +94,8 @@ def test_the_faults_are_present_and_their_fixes_work(faulty):
     assert [found.defect(name) for name in ("lost-relu", "ignored-mask", "short-sort")] == ["present"] * 2 + ["absent"]
     tried = {result.name: outcomes(result.fixes) for result in found.defects}
     assert tried["lost-relu"] == dict.fromkeys(("turn-off-remapper", "enable-rewrites", "grappler-options"), "absent")
-    assert tried["ignored-mask"] == dict.fromkeys(("no-fused-kernel", "enable-rewrites"), "absent")
+    as_a_loop = "no-fused-kernel" if keras_major() == 3 else "from-cell"
+    assert tried["ignored-mask"] == dict.fromkeys((as_a_loop, "enable-rewrites"), "absent")
     assert "placement_audit.enable_rewrites()" in done.output.partition("\nverdict: ")[2]
     assert "selftest: kernels" in done.output
 
