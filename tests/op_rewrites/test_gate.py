@@ -14,7 +14,7 @@ from placement_audit.op_rewrites import coverage
 from placement_audit.report.model import Finding
 from placement_audit.targets import resolve
 from placement_audit.targets.measurements import DefectResult, Measurements, RewriteResult
-from tests.requirements import dense_emits_bias_add
+from tests.requirements import dense_emits_bias_add, keras_major
 from tests.standin import StandIn
 from tools import rewrites_page
 
@@ -115,7 +115,8 @@ def test_only_what_needs_it_is_changed():
 def test_an_rnn_is_changed_only_if_it_has_a_mask():
     import tensorflow as tf
 
-    for masking, expected in (([], {}), ([tf.keras.layers.Masking()], {"ignored-mask": None})):
+    for_masks = dict.fromkeys(["ignored-mask", "left-padding"] if keras_major() == 3 else ["ignored-mask"])
+    for masking, expected in (([], {}), ([tf.keras.layers.Masking()], for_masks)):
         model = tf.keras.Sequential([tf.keras.Input((5, 3)), *masking, tf.keras.layers.GRU(2)])
         model.compile("sgd", "mse")
         assert changes(model) == expected
