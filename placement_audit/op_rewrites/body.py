@@ -55,22 +55,20 @@ class Note(NamedTuple):
     reason: str | None = None  # of a refusal
 
 
-class Spliced(NamedTuple):
-    outputs: list[str]
-    effects: list[str]  # the nodes that must have run when the replaced one would have
+class Formula(NamedTuple):
+    """`build(*tensors, *parameters)`, on tensors of a function."""
+
+    build: Callable[..., Any]
+    inputs: Sequence[str]
+    parameters: tuple[Hashable, ...]
 
 
 class Replacer(Protocol):
     def has_kernel(self, node: Proto) -> bool: ...
 
-    def insert(
-        self,
-        body: Body,
-        beside: Proto,
-        build: Callable[..., Any],
-        inputs: Sequence[str],
-        parameters: tuple[Hashable, ...],
-    ) -> Spliced: ...
+    def splice(self, body: Body, node: Proto, formula: Formula) -> None: ...
+
+    def insert(self, body: Body, beside: Proto, formula: Formula) -> str: ...
 
 
 class Body:
@@ -275,17 +273,11 @@ class Body:
         `build` is treated as the replacement of a single op is, and may raise `Refusal`. It is traced once for each
         distinct set of shapes and parameters, so it should be a plain function, not a closure.
         """
-        self.substitute(node, self._replacer.insert(self, node, build, inputs, parameters))
+        self._replacer.splice(self, node, Formula(build, inputs, parameters))
 
     def compute(self, build: Callable[..., Any], beside: Proto, inputs: Sequence[str], *parameters: Hashable) -> str:
         """Like `replace`, for one new tensor. Its nodes get the device and source of `beside`, which stays."""
-        return self._replacer.insert(self, beside, build, inputs, parameters).outputs[0]
-
-    def substitute(self, node: Proto, spliced: Spliced) -> None:
-        dtypes = list(map(self.dtype, spliced.outputs))
-        if dtypes != list(map(self.dtype, self.outputs(node))):
-            raise ValueError(f"the replacement of {node.op} returns {dtypes}")
-        self.remove(node, *spliced)
+        return self._replacer.insert(self, beside, Formula(build, inputs, parameters))
 
     def remove(self, node: Proto, outputs: Sequence[str] = (), effects: Sequence[str] = ()) -> None:
         """At the next `commit`, drop the node and whatever only it needed. Its readers get `outputs` instead.

@@ -15,7 +15,7 @@ from placement_audit.compat.types import Proto
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import registry, templates
 from placement_audit.op_rewrites.applying import apply, as_seen_by_replacement
-from placement_audit.op_rewrites.body import Body, Call, Note, Spliced
+from placement_audit.op_rewrites.body import Body, Call, Formula, Note
 from placement_audit.op_rewrites.need import Needs, handles_data
 from placement_audit.op_rewrites.op import Op, Operand, Refusal
 from placement_audit.op_rewrites.records import OpRewrite, Rewrite
@@ -106,21 +106,30 @@ class Replacer:
             return traced.shapes(name) if traced and same else None
 
         chosen = template(record.uses_shapes)
-        body.substitute(node, templates.splice(chosen, body, node, body.inputs(node), shapes))
+        self._splice(chosen, body, node, body.inputs(node), shapes)
 
-    def insert(
-        self,
-        body: Body,
-        beside: Proto,
-        build: Callable[..., Any],
-        inputs: Sequence[str],
-        parameters: tuple[Hashable, ...],
-    ) -> Spliced:
+    def splice(self, body: Body, node: Proto, formula: Formula) -> None:
         """See `Body.replace`."""
+        template = self._traced(body, formula)
+        self._splice(template, body, node, formula.inputs, template.body.shapes)
+
+    def insert(self, body: Body, beside: Proto, formula: Formula) -> str:
+        """See `Body.compute`."""
+        template = self._traced(body, formula)
+        return templates.splice(template, body, beside, formula.inputs, template.body.shapes).outputs[0]
+
+    def _traced(self, body: Body, formula: Formula) -> Template:
+        build, inputs, parameters = formula
         operands = tuple(body.operand(reference)._replace(producer=None) for reference in inputs)
-        key = build, operands, parameters
-        template = self._template(key, lambda *tensors: build(*tensors, *parameters), operands)
-        return templates.splice(template, body, beside, inputs, template.body.shapes)
+        return self._template((build, operands, parameters), lambda *tensors: build(*tensors, *parameters), operands)
+
+    def _splice(self, template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
+        """Checks before it adds any node, since a single op's failed replacement is not rolled back."""
+        signature = template.body.definition.signature
+        dtypes = [template.body.dtype(template.body.definition.ret[output.name]) for output in signature.output_arg]
+        if dtypes != list(map(body.dtype, body.outputs(node))):
+            raise ValueError(f"the replacement of {node.op} returns {dtypes}")
+        body.remove(node, *templates.splice(template, body, node, inputs, shapes))
 
     def _template(self, key: Hashable, build: Callable[..., Any], operands: Sequence[Operand]) -> Template:
         if key not in self._templates:

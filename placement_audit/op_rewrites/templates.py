@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from placement_audit.compat.graph_building import without_needless_work
 from placement_audit.compat.op_defs import function_attrs
@@ -15,7 +15,7 @@ from placement_audit.compat.types import Proto, Tensor
 from placement_audit.ir.trace import Shape
 from placement_audit.op_rewrites import constants
 from placement_audit.op_rewrites.applying import as_outputs
-from placement_audit.op_rewrites.body import Body, Library, Spliced
+from placement_audit.op_rewrites.body import Body, Library
 from placement_audit.op_rewrites.op import Operand, is_known
 
 
@@ -67,6 +67,11 @@ class Template:
     body: Body
     on_gpu: frozenset[str]  # the nodes that may be given the original's device
     libraries: tuple[Library, ...]  # of the functions that its nodes call
+
+
+class Spliced(NamedTuple):
+    outputs: list[str]
+    effects: list[str]  # the nodes that must have run when the replaced one would have
 
 
 def splice(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.requirements import keras_major
 from tests.standin import StandIn
 
 LEGACY = ("SGD", "RMSprop", "RMSprop-centered", "Adam", "Adadelta", "Adagrad", "Adamax", "Nadam", "Ftrl")
@@ -29,9 +30,7 @@ def check(*names):
 @pytest.mark.standin
 @pytest.mark.thorough
 def test_a_lost_relu_and_an_ignored_mask():
-    from tests.op_rewrites.programs import IS_KERAS_2
-
-    for_masks = ["ignored-mask"] if IS_KERAS_2 else ["ignored-mask", "left-padding"]
+    for_masks = ["ignored-mask"] if keras_major() == 2 else ["ignored-mask", "left-padding"]
     assert check("relu_mlp", "masked_gru") == {"relu_mlp": ["lost-relu"], "masked_gru": for_masks}
 
 

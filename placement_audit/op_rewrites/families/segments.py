@@ -20,12 +20,16 @@ def _segment_count(ids: Tensor) -> Tensor:
     return tf.reduce_max(tf.concat([tf.cast(ids[-1:], tf.int32) + 1, [0]], 0))
 
 
+def _members(rows: Tensor, ids: Tensor, count: Tensor) -> Tensor:
+    """How many rows each segment has, shaped to broadcast over the result."""
+    return along(tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, count), 0, len(sizes(rows)))
+
+
 def _combine(op: Op, rows: Tensor, ids: Tensor, count: Tensor) -> Tensor:
     total = tf.math.unsorted_segment_sum(rows, ids, count)
     if "Sum" in op.type:
         return total
-    members = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, count)
-    members = along(tf.maximum(members, 1.0), 0, len(sizes(rows)))
+    members = tf.maximum(_members(rows, ids, count), 1.0)
     return total / (tf.sqrt(members) if "SqrtN" in op.type else members)
 
 
@@ -106,8 +110,7 @@ def segment_extremes(op: Op, rows: Tensor, ids: Tensor, count: Tensor) -> Tensor
 @in_float32
 def sorted_segment_extremes(op: Op, rows: Tensor, ids: Tensor) -> Tensor:
     count = _segment_count(ids)
-    members = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, count)
-    return where(along(members, 0, len(sizes(rows))) > 0, _extremes(op, rows, ids, count, math.inf), 0.0)
+    return where(_members(rows, ids, count) > 0, _extremes(op, rows, ids, count, math.inf), 0.0)
 
 
 def _sparse_product_case(draw: Draw) -> Case:
