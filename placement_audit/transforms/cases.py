@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -73,3 +74,9 @@ class Draw:
     def integers(self, shape: Sequence[int], low: int, high: int, dtype: str = "int32") -> NDArray[Any]:
         """From `low` to `high`, both included."""
         return np.asarray(self.rng.integers(low, high + 1, tuple(shape))).astype(dtype)
+
+
+def same_shape(draw: Draw, low: float = -3, high: float = 3) -> Case:
+    """For an op whose inputs have one shape."""
+    shape, parameters = draw.shape(), inspect.signature(getattr(tf.raw_ops, draw.op)).parameters.values()
+    return Case({each.name: draw.floats(shape, low, high) for each in parameters if each.default is each.empty})

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from placement_audit.codes import Consequence
 from placement_audit.transforms import ops, patterns
-from placement_audit.transforms.cases import Case, Draw
+from placement_audit.transforms.cases import Case, Draw, same_shape
 from placement_audit.transforms.op import Op
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ REGISTERED: dict[str, Transform] = {}
 def op_rewrite(
     *ops: str,
     title: str,
-    cases: Callable[[Draw], Case],
+    cases: Callable[[Draw], Case] = same_shape,
     fixes: Consequence = "slow",
     name: str | None = None,
     **options: Any,
@@ -122,7 +122,8 @@ def op_rewrite(
 def function_rewrite(
     name: str,
     *,
-    triggers: tuple[str, ...],
+    triggers: tuple[str, ...] = (),
+    ops: tuple[str, ...] = (),
     stage: Stage = "before",
     fixes: Consequence = "slow",
     **fields: Any,
@@ -136,7 +137,8 @@ def function_rewrite(
         triggers: It is called only for a function that has one of these op types; if empty, for every function.
         stage: Whether it runs before or after single ops are replaced. Nodes that it adds before are replaced too.
             Only "first" sees a function that XLA compiles.
-        **fields: `ops`, `title`, `bound`, `defects` and `differs` as in `Transform`; and `example`, which makes a
+        ops: See `Transform`.
+        **fields: `title`, `bound`, `defects` and `differs` as in `Transform`; and `example`, which makes a
             Python function that needs the rewrite, the arrays to call it with and, where the CPU cannot run that
             function, another that gives the same results there. `dtypes` and `tolerance` are as for `op_rewrite`.
     """
@@ -145,6 +147,7 @@ def function_rewrite(
         _register(
             FunctionRewrite(
                 name=name,
+                ops=ops,
                 family=_family(edit),
                 fixes=fixes,
                 edit=edit,
