@@ -15,12 +15,13 @@ from placement_audit.fixes.eager_edits import EagerCode, Edit, edit_for
 from placement_audit.fixes.verifier import remains
 from placement_audit.graph.trace import Trace
 from placement_audit.predict import pipeline
-from placement_audit.predict.rules.context import listed, subject, unique
+from placement_audit.predict.rules.context import listed, subject
 from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Rank, Report, Suggestion
 from placement_audit.rewrites.proposal import comment
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 from placement_audit.targets import Target
 from placement_audit.tracing import trace
 from placement_audit.transforms.gate import as_rewritten, enabled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -81,6 +81,15 @@ class Node:
         return self.op in DATASET_LOOPS and not self.kind.attrs.get("use_default_device")
 
     @property
+    def producers(self) -> list[Node]:
+        return [producer for producer, _ in self.inputs]
+
+    @property
+    def variable(self) -> Argument | None:
+        """The argument that it stands for, if that is a variable."""
+        return self.argument if self.argument and self.argument.kind == "variable" else None
+
+    @property
     def input_types(self) -> list[TensorType]:
         return [producer.outputs[port] for producer, port in self.inputs]
 
@@ -106,10 +115,12 @@ def current(endpoint: Endpoint) -> Endpoint:
     return endpoint
 
 
-def current_control(node: Node) -> Node:
-    while node.replacement is not None:
-        node = node.replacement[1]
-    return node
+def source_of(endpoint: Endpoint, through: Container[str]) -> Endpoint:
+    """Where a value comes from, past the ops of these types, which hand on their first input."""
+    endpoint = current(endpoint)
+    while endpoint[0].op in through:
+        endpoint = current(endpoint[0].inputs[0])
+    return endpoint
 
 
 # The attrs that choose a kernel and that the op which is replaced does not have.

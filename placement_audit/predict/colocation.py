@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +11,7 @@ from typing import Literal
 from placement_audit.graph.devices import ANYWHERE, DeviceSpec, parse_device
 from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import CALLS, FORWARDING
+from placement_audit.support.iterables import reachable
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class ColocationGraph:
         """A `_class` label is only a string: nodes that share one are united whether or not a node has that name."""
         wanted = {label for node in nodes for label in node.colocate}
         first: dict[str, Node] = {}
-        for node in nodes:
+        for node in nodes if wanted else ():
             for label in (*node.colocate, node.name) if node.name in wanted else node.colocate:
                 mine, theirs = self.groups[node], self.groups[first.setdefault(label, node)]
                 if mine is not theirs and (problem := self._colocate(mine, theirs, node)) and not self._soft:
@@ -144,7 +145,7 @@ class ColocationGraph:
         return None
 
 
-def resource_edges(nodes: list[Node] | tuple[Node, ...]) -> Iterator[tuple[Node, Node]]:
+def resource_edges(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
     for node in nodes:
         for producer, port in node.inputs:
             dtype = producer.outputs[port].dtype
@@ -193,37 +194,21 @@ def _list_elements(node: Node) -> str | None:
     return None
 
 
-def _ties(members: Sequence[Node]) -> dict[Node | str, list[Node | str]]:
-    """The neighbours of each member and of each label."""
-    neighbours: dict[Node | str, list[Node | str]] = defaultdict(list)
-    for producer, consumer in resource_edges(tuple(members)):
-        neighbours[producer].append(consumer)
-        neighbours[consumer].append(producer)
-    for member in members:
-        for label in (*member.colocate, member.name):
-            neighbours[member].append(label)
-            neighbours[label].append(member)
-    return neighbours
-
-
 def shortest_chain(members: Sequence[Node], starts: Sequence[Node], ends: Collection[Node]) -> list[Node]:
     """From one of `starts` to one of `ends`; empty where nothing ties them."""
-    neighbours = _ties(members)
-    came_from: dict[Node | str, Node | None] = dict.fromkeys(starts)
-    pending = deque(starts)
-    while pending:
-        node = pending.popleft()
-        if node in ends:
-            chain = [node]
-            while (previous := came_from[chain[-1]]) is not None:
-                chain.append(previous)
-            return chain[::-1]
-        for tie in neighbours[node]:
-            if tie not in came_from:
-                # All who share a label are one step from each other.
-                for reached in neighbours[tie] if isinstance(tie, str) else [tie]:
-                    if isinstance(reached, Node) and reached not in came_from:
-                        came_from[reached] = node
-                        pending.append(reached)
-                came_from.setdefault(tie, node)
-    return []
+    ties: dict[Node | str, list[Node]] = defaultdict(list)  # by a node for its resource edges, and by label
+    for producer, consumer in resource_edges(members):
+        ties[producer].append(consumer)
+        ties[consumer].append(producer)
+    for member in members:
+        for label in (*member.colocate, member.name):
+            ties[label].append(member)
+    chains = {start: [start] for start in starts}
+
+    def tied_to(node: Node) -> list[Node]:
+        """All who share a label are one step from each other, so no tie need be followed twice."""
+        tied = ties.pop(node, []) + [other for label in (*node.colocate, node.name) for other in ties.pop(label, ())]
+        chains.update({other: [*chains[node], other] for other in tied if other not in chains})
+        return tied
+
+    return next((chains[node] for node in reachable(starts, tied_to) if node in ends), [])

@@ -9,7 +9,7 @@ from placement_audit.errors import AuditError
 from placement_audit.graph.devices import completed
 from placement_audit.graph.node import Endpoint, Frame, Node, current
 from placement_audit.graph.op_facts import CALLS
-from placement_audit.graph.trace import MAX_NESTING, Function, OpSpec, Origin, TensorType, Trace, device_name
+from placement_audit.graph.trace import MAX_NESTING, Function, OpSpec, Origin, Trace, device_name
 
 # A nested function's ops serve the purpose of its call, unless their own comes later in this list.
 _PHASE_RANKS = {None: 0, "input": 0, "forward": 1, "loss": 2, "optimizer": 3, "backward": 4, "metric": 5}
@@ -42,27 +42,16 @@ class GraphBuilder:
     ) -> Node:
         """A node that hands on its first input, or a NoOp. Whatever is not given is as for `like`."""
         types = (inputs[0][0].outputs[inputs[0][1]],) * outputs if inputs else ()
-        node = Node(
-            name,
-            plumbing_kind(op, types[0].dtype if types else None),
-            list(inputs),
-            list(controls),
-            types,
-            like.requested if device is None else device,
-            colocate,
-            like.origin,
-            frame or like.frame,
-            like.position,
-        )
+        kind = plumbing_kind(op, types[0].dtype if types else None)
+        device, frame = like.requested if device is None else device, frame or like.frame
+        node = Node(name, kind, [*inputs], [*controls], types, device, colocate, like.origin, frame, like.position)
         self.nodes.append(node)
         return node
 
     def add_call(self, like: Node, name: str, callee: str, inputs: Sequence[Endpoint], frame: Frame) -> Node:
         """The call of a branch or a loop's body, which is inlined in its turn."""
         function = self.functions[callee]
-        types: tuple[TensorType, ...] = tuple(
-            function.nodes[index].outputs[port] for _, index, port in function.returns
-        )
+        types = tuple(function.nodes[index].outputs[port] for _, index, port in function.returns)
         kind = OpSpec("PartitionedCall", {"f": callee}, callees=(callee,))
         node = Node(name, kind, list(inputs), [], types, like.requested, (), like.origin, frame, like.position)
         self.nodes.append(node)
@@ -119,20 +108,11 @@ def inline(builder: GraphBuilder, call: Node) -> None:
     single_device = call.op not in CALLS
     frame = call.frame if single_device else call.frame._replace(single_device=False)
     for template in function.nodes[function.arity :]:
-        body.append(
-            Node(
-                f"{call.name}/{template.name}",
-                template.kind,
-                [],
-                (),
-                template.outputs,
-                call.requested if single_device else completed(template.device, call.requested),
-                template.colocate and tuple([labels.get(label, label) for label in template.colocate]),
-                inherited(template.origin, call.origin),
-                frame,
-                call.position,
-            )
-        )
+        name, kind, _, _, types, device, colocate, origin = template
+        device = call.requested if single_device else completed(device, call.requested)
+        colocate = colocate and tuple([labels.get(label, label) for label in colocate])
+        origin = inherited(origin, call.origin)
+        body.append(Node(f"{call.name}/{name}", kind, [], (), types, device, colocate, origin, frame, call.position))
     for node, template in zip(body[function.arity :], function.nodes[function.arity :], strict=True):
         node.inputs = [(body[index], port) for index, port in template.inputs]
         if template.controls:
@@ -161,19 +141,12 @@ MAX_OPS = 2_000_000  # ResNet50's training step has about 15,000
 
 
 def check_limits(functions: Mapping[str, Function], entry: str) -> None:
-    sizes: dict[str, int] = {}
-
+    @functools.cache
     def size(name: str, depth: int) -> int:
         if depth > MAX_NESTING:
             raise AuditError(f"Functions are recursive, or nest more than {MAX_NESTING} deep, which is the limit.")
-        if name not in sizes:
-            nodes = functions[name].nodes
-            total = len(nodes)
-            for node in nodes:
-                for callee in node.kind.callees:
-                    total += size(callee, depth + 1)
-            sizes[name] = total
-        return sizes[name]
+        nodes = functions[name].nodes
+        return len(nodes) + sum([size(callee, depth + 1) for node in nodes for callee in node.kind.callees])
 
     if size(entry, 0) > MAX_OPS:
         raise AuditError(f"With its calls inlined, the graph has more than {MAX_OPS:,} ops, which is the limit.")

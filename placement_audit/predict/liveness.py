@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable
-
 from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import CALLS
 from placement_audit.predict.step_graph import StepGraph
+from placement_audit.support.iterables import reachable
 
 _STEP_PHASES = frozenset({"forward", "loss", "backward", "optimizer"})
 
@@ -25,7 +22,7 @@ class Liveness:
         self._useful: set[Node] = set()
         for body in placed.bodies:
             ends = [node for node in body.nodes if node.op == "_Retval" or (node.kind.stateful and _writes(node))]
-            lasting = _upstream(ends)
+            lasting = set(reachable(ends, lambda node: node.producers))
             self._lasting |= lasting
             if body.caller is None or body.caller in self._useful:
                 self._useful |= _useful(lasting, ends)
@@ -52,30 +49,5 @@ def _useful(lasting: set[Node], ends: list[Node]) -> set[Node]:
     useful = {node for node in lasting if node.origin.phase in _STEP_PHASES}
     useful.update(node for node in ends if node.origin.phase != "metric")
     others = {node for node in lasting - useful if node.origin.phase != "metric"}
-    return useful | _upstream([node for node in others if not useful.isdisjoint(node.consumers)], among=others)
-
-
-def _upstream(ends: Iterable[Node], *, among: set[Node] | None = None) -> set[Node]:
-    """`ends`, and every node whose data flows into one."""
-    found = set(ends)
-    pending = list(found)
-    for node in pending:
-        for producer, _ in node.inputs:
-            if producer not in found and (among is None or producer in among):
-                found.add(producer)
-                pending.append(producer)
-    return found
-
-
-def nodes_by_recurrent_layer(graph: StepGraph) -> dict[str, list[Node]]:
-    trace = graph.trace
-    owners: dict[str | None, str] = {layer: layer for layer in trace.recurrent}
-    # The cell of a subclass has a label of its own, which comes next.
-    for layer, following in itertools.pairwise(trace.layers):
-        if layer.name in trace.recurrent and following.kind.endswith("Cell"):
-            owners[following.name] = layer.name
-    found: dict[str, list[Node]] = defaultdict(list)
-    for node in graph.nodes if owners else ():
-        if node.origin.layer in owners and node.origin.phase != "optimizer":
-            found[owners[node.origin.layer]].append(node)
-    return found
+    feeding = [node for node in others if not useful.isdisjoint(node.consumers)]
+    return useful.union(reachable(feeding, lambda node: others.intersection(node.producers)))

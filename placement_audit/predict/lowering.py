@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from placement_audit.graph.devices import parse_device
-from placement_audit.graph.node import Endpoint, Frame, Node, current, current_control, link
+from placement_audit.graph.node import Endpoint, Frame, Node, current, link, source_of
 from placement_audit.graph.op_facts import CONDITIONALS, LOOPS, is_fused_rnn
-from placement_audit.graph.trace import Argument, Function, Origin, Trace
+from placement_audit.graph.trace import Argument, Origin, Trace
 from placement_audit.predict.inlining import GraphBuilder, device_of, inherited, inlinable, inline, is_call
+
+_KEEP_SCALARS = ("Identity", "Switch", "Enter", "Max", "Cast")
+
+
+class Instantiation(NamedTuple):
+    """A function that is placed on its own."""
+
+    function: str
+    arguments: Sequence[Argument]
+    frame: Frame
+    caller: Node | None = None  # None for the step's own function
 
 
 def loop_frame(loop: Node, trace: Trace) -> Frame:
@@ -23,13 +35,13 @@ def loop_frame(loop: Node, trace: Trace) -> Frame:
 def _turns(loop: Node, trace: Trace) -> int | None:
     # `tf.while_loop` passes its counter first and its `maximum_iterations` second.
     if len(loop.inputs) > 1:
-        limit = _source(loop.inputs[1])
+        limit, _ = source_of(loop.inputs[1], _KEEP_SCALARS)
         if limit.op == "Const" and limit.kind.attrs.get("value", -1) >= 0:
             return int(limit.kind.attrs["value"])
     if (recurrent := trace.recurrent.get(loop.origin.layer or "")) and recurrent.time_steps:
         return recurrent.time_steps
     if loop.origin.phase == "backward" and len(loop.inputs) > 2:
-        return _turns_of_forward_loop(_source(loop.inputs[2]), trace)
+        return _turns_of_forward_loop(source_of(loop.inputs[2], _KEEP_SCALARS)[0], trace)
     # Keras 2 gives no limit, but runs once for each element of the list that the loop reads.
     lists = (current(endpoint)[0] for endpoint in loop.inputs)
     shapes = (node.input_types[0].shape for node in lists if node.op == "TensorListFromTensor")
@@ -44,89 +56,38 @@ def _turns_of_forward_loop(counter: Node, trace: Trace) -> int | None:
     return inside // counter.frame.repeats if inside and counter.frame.repeats else None
 
 
-def _source(endpoint: Endpoint) -> Node:
-    """Where a scalar comes from, past the ops that keep its value."""
-    node = current(endpoint)[0]
-    while node.op in ("Identity", "Switch", "Enter", "Max", "Cast"):
-        node = current(node.inputs[0])[0]
-    return node
-
-
-def lower_if(builder: GraphBuilder, node: Node) -> None:
-    name = functools.partial(builder.new_name, node.name)
-    call_names = name("then"), name("else")
-    callees = node.kind.attrs["then_branch"], node.kind.attrs["else_branch"]
-    predicate, *given = map(current, node.inputs)
-    shared = node.colocate
-    switch = builder.add(
-        node, name("switch_pred"), "Switch", [predicate] * 2, node.controls, outputs=2, colocate=shared
-    )
-    pivot_f = builder.add(node, name("pivot_f"), "Identity", [(switch, 0)], colocate=shared)
-    pivot_t = builder.add(node, name("pivot_t"), "Identity", [(switch, 1)], colocate=shared)
-    switches = [
-        builder.add(node, name(source.name), "Switch", [(source, port), predicate], outputs=2, device=source.requested)
-        for source, port in given
-    ]
-    for switch, (source, _) in zip(switches, given, strict=True):
-        switch.colocate = (source.name,)
-    calls = [
-        builder.add_call(node, call_name, callee, [(switch, port) for switch in switches], frame)
-        for call_name, callee, port, frame in zip(
-            call_names, callees, (1, 0), _frames(builder, node, callees), strict=True
-        )
-    ]
-    _join(builder, node, calls, [pivot_t, pivot_f], "output", shared)
-
-
-def lower_case(builder: GraphBuilder, node: Node) -> None:
-    name = functools.partial(builder.new_name, node.name)
-    callees = node.kind.attrs["branches"]
-    ways = len(callees)
-    call_names = [name(f"branch{way}") for way in range(ways)]
-    index, *given = map(current, node.inputs)
-    selector = builder.add(node, name("branch_index"), "_SwitchN", [index] * 2, node.controls, outputs=ways)
-    pivots = [builder.add(node, name(f"pivot_{way}"), "Identity", [(selector, way)]) for way in range(ways)]
-    # TensorFlow means to colocate these with their producers, but leaves out the "loc:@" that would make it so.
-    switches = [
-        builder.add(node, name(source.name), "_SwitchN", [(source, port), index], outputs=ways, device=source.requested)
-        for source, port in given
-    ]
-    calls = [
-        builder.add_call(node, call_names[way], callees[way], [(switch, way) for switch in switches], frame)
-        for way, frame in enumerate(_frames(builder, node, callees))
-    ]
-    _join(builder, node, calls, pivots, "merge", ())
-
-
-def _join(
-    builder: GraphBuilder, node: Node, calls: list[Node], pivots: list[Node], role: str, shared: tuple[str, ...]
-) -> None:
-    for call, pivot in zip(calls, pivots, strict=True):
-        call.controls = [pivot]
-    merges = [
-        builder.add(node, builder.new_name(node.name, role), "Merge", [(c, port) for c in calls], colocate=shared)
-        for port in range(len(node.outputs))
-    ]
+def lower_conditional(builder: GraphBuilder, node: Node) -> None:
+    """`CondBuilder` and `CaseBuilder`, which differ in their names and in what they colocate."""
+    name, attrs, is_if = functools.partial(builder.new_name, node.name), node.kind.attrs, node.op.endswith("If")
+    if is_if:
+        op, selector_name, merge_name, shared = "Switch", "switch_pred", "output", node.colocate
+        branches = [(name("then"), attrs["then_branch"], 1), (name("else"), attrs["else_branch"], 0)]
+    else:
+        op, selector_name, merge_name, shared = "_SwitchN", "branch_index", "merge", ()
+        branches = [(name(f"branch{port}"), callee, port) for port, callee in enumerate(attrs["branches"])]
+    add, ways = functools.partial(builder.add, node, colocate=shared), len(branches)
+    choice, *given = map(current, node.inputs)
+    selector = add(name(selector_name), op, [choice] * 2, node.controls, outputs=ways)
+    labels = ("f", "t") if is_if else range(ways)
+    pivots = [add(name(f"pivot_{label}"), "Identity", [(selector, port)]) for port, label in enumerate(labels)]
+    switches = []
+    for source, port in given:
+        switches.append(add(name(source.name), op, [(source, port), choice], outputs=ways, device=source.requested))
+        # TensorFlow means to colocate a Case's with their producers too, but leaves out the "loc:@" that would do so.
+        switches[-1].colocate = (source.name,) if is_if else ()
+    # Beside a fused RNN kernel, the other branch runs only for a mask that it cannot take.
+    fused = {f for _, f, _ in branches if any(is_fused_rnn(each.kind.op) for each in builder.functions[f].nodes)}
+    calls = []
+    for call_name, callee, port in branches:
+        frame = node.frame._replace(is_rnn_fallback_branch=True) if fused and callee not in fused else node.frame
+        calls.append(builder.add_call(node, call_name, callee, [(switch, port) for switch in switches], frame))
+        calls[-1].controls = [pivots[port]]
+    merges = [add(name(merge_name), "Merge", [(call, port) for call in calls]) for port in range(len(node.outputs))]
     for merge, declared in zip(merges, node.outputs, strict=True):
         merge.outputs = (declared,)
-    name = builder.new_name(node.name, "branch_executed")
-    done = builder.add(node, name, "Merge", [(pivot, 0) for pivot in pivots], calls, colocate=shared)
+    done = add(name("branch_executed"), "Merge", [(pivots[port], 0) for _, _, port in branches], calls)
     builder.add(node, node.name, "NoOp", controls=[done])
     node.replacement = [(merge, 0) for merge in merges], done
-
-
-def _frames(builder: GraphBuilder, node: Node, callees: tuple[str, ...]) -> list[Frame]:
-    """The branches' frames. Beside a fused RNN kernel, the other branch runs only for a mask that it cannot take."""
-    fused = [_has_fused_rnn(builder.functions, callee) for callee in callees]
-    return [
-        node.frame._replace(is_rnn_fallback_branch=True) if any(fused) and not is_fused else node.frame
-        for is_fused in fused
-    ]
-
-
-def _has_fused_rnn(functions: Mapping[str, Function], name: str) -> bool:
-    function = functions[name]
-    return any(is_fused_rnn(node.kind.op) for node in function.nodes)
 
 
 def lower_while(builder: GraphBuilder, node: Node) -> None:
@@ -171,44 +132,31 @@ def lower_while(builder: GraphBuilder, node: Node) -> None:
     node.replacement = [(exits[i], 0) if i in exits else endpoint for i, endpoint in enumerate(given)], done
 
 
-def op_graph(
-    trace: Trace,
-    name: str,
-    arguments: Sequence[Argument],
-    devices: Sequence[str],
-    *,
-    caller: Node | None = None,
-    frame: Frame | None = None,
-) -> list[Node]:
+def op_graph(trace: Trace, instantiation: Instantiation, devices: Sequence[str]) -> list[Node]:
     """The nodes in the order in which the placer visits them. `devices` are the types present, the default first."""
     builder = GraphBuilder(trace)
-    _instantiate(builder, trace.functions[name], arguments, devices, caller, frame or Frame())
+    _instantiate(builder, instantiation, devices)
     for node in builder.nodes:  # expanding appends to the list, so nested constructs get their turn
         if not node.kind.callees:
             continue
         if inlinable(builder, node):
             inline(builder, node)
         elif node.kind.attrs.get("_lower_using_switch_merge") and node.op in CONDITIONALS | LOOPS:
-            (lower_while if node.op in LOOPS else lower_if if node.op.endswith("If") else lower_case)(builder, node)
+            (lower_while if node.op in LOOPS else lower_conditional)(builder, node)
     return _connected([node for node in builder.nodes if node.replacement is None])
 
 
-def _instantiate(
-    builder: GraphBuilder,
-    function: Function,
-    arguments: Sequence[Argument],
-    devices: Sequence[str],
-    caller: Node | None,
-    frame: Frame,
-) -> None:
-    nodes = builder.nodes
+def _instantiate(builder: GraphBuilder, instantiation: Instantiation, devices: Sequence[str]) -> None:
+    function_name, arguments, frame, caller = instantiation
+    function, nodes = builder.functions[function_name], builder.nodes
     for position, template in enumerate(function.nodes):
         origin = inherited(template.origin, caller.origin) if caller else template.origin
         name, kind, _, _, outputs, device, colocate, _ = template
-        nodes.append(Node(name, kind, [], [], outputs, device, colocate, origin, frame, position, original=True))
+        nodes.append(Node(name, kind, [], (), outputs, device, colocate, origin, frame, position, original=True))
     for node, template in zip(nodes, function.nodes, strict=True):
         node.inputs = [(nodes[index], port) for index, port in template.inputs]
-        node.controls = [nodes[index] for index in template.controls]
+        if template.controls:
+            node.controls = [nodes[index] for index in template.controls]
     for node, argument in zip(nodes, arguments, strict=False):
         node.assigned, node.argument = argument.device, argument
         node.origin = node.origin if caller else Origin(argument.layer)
@@ -241,6 +189,12 @@ def _connected(nodes: list[Node]) -> list[Node]:
                 node.inputs = [*map(current, node.inputs)]
                 break
         if node.controls:
-            node.controls = list(dict.fromkeys(map(current_control, node.controls)))
+            node.controls = list(dict.fromkeys(map(_current_control, node.controls)))
     link(nodes)
     return nodes
+
+
+def _current_control(node: Node) -> Node:
+    while node.replacement is not None:
+        node = node.replacement[1]
+    return node

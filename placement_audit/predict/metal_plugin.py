@@ -5,6 +5,7 @@ The conditions are those of the plugin's `FindContractionWithBias` and `FindCont
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Fusion(NamedTuple):
     certain: bool
 
 
-def fuse(graph: StepGraph) -> StepGraph:
+def fuse(graph: StepGraph) -> None:
     """Turn each pattern's last node into the fused op."""
     # The fused op takes the contraction's device. The CPU's kernels for these ops are right, so they need no model.
     found = [fusion for fusion in find_fusions(graph) if fusion.nodes[0].device == "GPU"]
@@ -43,14 +44,15 @@ def fuse(graph: StepGraph) -> StepGraph:
         pattern = " + ".join((contraction.op, *fused_ops))
         rewrite(last, specs[key], [*contraction.inputs, bias.inputs[1]], PASS, pattern, absorbed)
     if not all(fusion.certain for fusion in found):
-        return prune(graph)
+        for body in graph.bodies:
+            body.nodes = prune(body.nodes)
+        return
     # Nothing else reads or waits for the absorbed nodes, so the whole graph need not be searched.
     gone = {node for fusion in found for node in fusion.nodes[:-1]}
     for body in graph.bodies if gone else ():
         body.nodes = [node for node in body.nodes if node not in gone]
     for producer in {producer for node in gone for producer, _ in node.inputs}:
         producer.consumers = [reader for reader in producer.consumers if reader not in gone]
-    return graph
 
 
 def find_fusions(graph: StepGraph) -> Iterator[Fusion]:
@@ -148,10 +150,16 @@ def find_updates(graph: StepGraph) -> Iterator[FusedUpdate]:
     for body in bodies_with_pass(graph):
         for node in body.nodes:
             if (match := _MATCHERS.get(node.op)) and _is_only_write(node):
-                try:
+                with contextlib.suppress(_Mismatch):
                     yield match(node, body)
-                except _Mismatch:
-                    continue
+
+
+def orphaned_updates(updates: list[FusedUpdate]) -> list[FusedUpdate]:
+    """The fused updates that delete a constant which some node outside all of them still reads."""
+    readers = {update.deletes[1] for update in updates if update.deletes}
+    constants = {update.deletes[0] for update in updates if update.deletes}
+    still_read = {constant for constant in constants if not readers.issuperset(constant.consumers)}
+    return [update for update in updates if update.deletes and update.deletes[0] in still_read]
 
 
 def _is_only_write(assignment: Node) -> bool:
@@ -166,7 +174,7 @@ def _adam(assignment: Node, body: PlacedBody) -> FusedUpdate:
     _, quotient = _operands(assignment, "_Arg", "RealDiv")
     product, divisor = _operands(quotient, "Mul", "AddV2")
     root, _ = _in_any_order(divisor, "Sqrt", "Const")
-    if min((producer for producer, _ in divisor.placed.inputs), key=lambda node: node.name) is not root.placed:
+    if min(divisor.placed.producers, key=lambda node: node.name) is not root.placed:
         raise _Mismatch
     m, alpha = _in_any_order(product, "ReadVariableOp", "RealDiv")
     _in_any_order(_operands(alpha, "Mul", "Sub")[0], "ReadVariableOp", "Sqrt")
@@ -200,10 +208,9 @@ _MATCHERS = {"AssignSubVariableOp": _adam, "AssignAddVariableOp": _rmsprop}
 
 
 def _operands(node: Node, *ops: str) -> list[Node]:
-    operands = [producer for producer, _ in node.inputs]
-    if tuple("AddV2" if each.op in ADDS else each.op for each in operands) != ops:
+    if tuple("AddV2" if each.op in ADDS else each.op for each in node.producers) != ops:
         raise _Mismatch
-    return operands
+    return node.producers
 
 
 def _in_any_order(node: Node, first: str, second: str) -> list[Node]:

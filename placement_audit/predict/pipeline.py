@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from placement_audit.graph.node import Node
 from placement_audit.graph.sizes import byte_size
@@ -16,8 +15,7 @@ from placement_audit.predict.roles import assign_roles
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.cpu_work import check_cpu_fallback
 from placement_audit.predict.rules.runner import not_judged, run_rules
-from placement_audit.predict.step_graph import StepGraph
-from placement_audit.predict.step_placement import complete_origins, place_step, with_devices
+from placement_audit.predict.step_placement import complete_origins, place_step, use_devices
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.model import Edge, Finding, PlacedOp, Report
 from placement_audit.support.garbage_collection import collector_paused
@@ -28,9 +26,72 @@ _new_row = tuple.__new__  # a named tuple's own constructor takes twice as long
 _DTYPE_ATTRS = ("T", "dtype", "element_dtype", "Tparams", "out_type", "DstT")
 
 
-def ops_and_edges(context: RuleContext, findings: Sequence[Finding]) -> tuple[tuple[PlacedOp, ...], tuple[Edge, ...]]:
+@collector_paused()
+def predict(
+    trace: Trace, target: Target, *, counterpart: Trace | None = None, observed_devices: Mapping[str, str] | None = None
+) -> Report:
+    """The report on a traced step.
+
+    `counterpart` is the same step rewritten, or plain if this one is rewritten: the report's other times come from it.
+    `observed_devices`, by node name, overrule the placer with those of a real run.
+    """
+    context = analyze(trace, target, counterpart=counterpart, observed_devices=observed_devices)
+    report = report_of(context)
+    context.discard()
+    return report
+
+
+@collector_paused()
+def analyze(
+    trace: Trace, target: Target, *, counterpart: Trace | None = None, observed_devices: Mapping[str, str] | None = None
+) -> RuleContext:
+    """Run every pass and analysis. Nothing changes the result afterwards."""
+    context = _analyzed(trace, target, observed_devices)
+    if counterpart is not None:
+        other = _analyzed(counterpart, target)
+        if trace.rewrites is None:
+            context.seconds_with_rewrites = other.cost.total
+            context.fallbacks_with_rewrites = tuple(check_cpu_fallback(other))
+        else:  # with the GPU hidden, nothing is rewritten
+            context.cost.total_on_cpu = other.cost.total_on_cpu
+        other.discard()
+    elif trace.rewrites is None and not trace.eager and is_metal(target) and context.placed.default_device == "GPU":
+        context.seconds_with_rewrites = rough_seconds_with_rewrites(context)
+    return context
+
+
+def _analyzed(trace: Trace, target: Target, observed_devices: Mapping[str, str] | None = None) -> RuleContext:
+    placed = place_step(trace, target)
+    complete_origins(placed)
+    if observed_devices is not None:
+        use_devices(placed, observed_devices)
+    optimized = grappler.optimize(placed)
+    metal_plugin.fuse(optimized)
+    liveness = Liveness(placed, optimized)
+    roles, cost = assign_roles(placed, liveness), StepCost(optimized, liveness)
+    if trace.rewrites is not None:
+        roles = roles_under_a_plan(roles, placed, optimized, liveness, cost)
+    return RuleContext(placed, optimized, liveness, roles, cost)
+
+
+@collector_paused()
+def report_of(context: RuleContext) -> Report:
+    trace, target = context.trace, context.target
+    findings = tuple(with_outlook(each, context.fallbacks_with_rewrites) for each in run_rules(context))
     names = {node: node.full_name for node in context.placed.nodes}
-    return tuple(_ops(context, findings, names)), (*_edges(context, names), *_colocation_edges(findings, names))
+    return Report(
+        target=target.name,
+        findings=findings,
+        unchecked=(*trace.unchecked, *not_judged(context), *target.caveats),
+        caveats=target.caveats,
+        subject=trace.subject,
+        op_records=tuple(_ops(context, findings, names)),
+        edge_records=(*_edges(context, names), *_colocation_edges(findings, names)),
+        layer_records=trace.layers,
+        seconds=context.cost.total,
+        seconds_on_cpu=context.cost.total_on_cpu,
+        seconds_with_rewrites=context.seconds_with_rewrites,
+    )
 
 
 def _ops(context: RuleContext, findings: Sequence[Finding], names: dict[Node, str]) -> Iterator[PlacedOp]:
@@ -97,87 +158,3 @@ def _colocation_edges(findings: Sequence[Finding], names: dict[Node, str]) -> It
         if producer.outputs[port].dtype == "resource"
     }
     return (Edge(*link, "colocation") for link in sorted(links) if frozenset(link) not in resource_edges)
-
-
-# The first returns a new graph, so that the placed one is kept. A later one may edit the graph that it is given.
-OPTIMIZATION_PASSES: tuple[Callable[[StepGraph], StepGraph], ...] = (grappler.optimize, metal_plugin.fuse)
-
-
-def predict(
-    trace: Trace, target: Target, *, counterpart: Trace | None = None, observed_devices: Mapping[str, str] | None = None
-) -> Report:
-    """The report on a traced step.
-
-    `counterpart` is the same step rewritten, or plain if this one is rewritten: the report's other times come from it.
-    `observed_devices`, by node name, overrule the placer with those of a real run.
-    """
-    with collector_paused():
-        context = analyze(trace, target, counterpart=counterpart, observed_devices=observed_devices)
-        report = report_of(context)
-        _discard(context)
-        del context  # while the collector is still paused
-        return report
-
-
-def analyze(
-    trace: Trace, target: Target, *, counterpart: Trace | None = None, observed_devices: Mapping[str, str] | None = None
-) -> RuleContext:
-    """Run every pass and analysis. Nothing changes the result afterwards."""
-    with collector_paused():
-        context = _analyzed(trace, target, observed_devices)
-        if counterpart is not None:
-            return _beside(context, _analyzed(counterpart, target))
-        if trace.rewrites is None and not trace.eager and is_metal(target) and context.placed.default_device == "GPU":
-            return dataclasses.replace(context, seconds_with_rewrites=rough_seconds_with_rewrites(context))
-        return context
-
-
-def _analyzed(trace: Trace, target: Target, observed_devices: Mapping[str, str] | None = None) -> RuleContext:
-    placed = complete_origins(place_step(trace, target))
-    if observed_devices is not None:
-        placed = with_devices(placed, observed_devices)
-    optimized = placed
-    for run in OPTIMIZATION_PASSES:
-        optimized = run(optimized)
-    liveness = Liveness(placed, optimized)
-    roles, cost = assign_roles(placed, liveness), StepCost(optimized, liveness)
-    if trace.rewrites is not None:
-        roles = roles_under_a_plan(roles, placed, optimized, liveness, cost)
-    return RuleContext(placed, optimized, liveness, roles, cost)
-
-
-def _beside(context: RuleContext, other: RuleContext) -> RuleContext:
-    if context.trace.rewrites is None:
-        fallbacks = tuple(check_cpu_fallback(other))
-        context = dataclasses.replace(
-            context, seconds_with_rewrites=other.cost.total, fallbacks_with_rewrites=fallbacks
-        )
-    else:  # with the GPU hidden, nothing is rewritten
-        context.cost.total_on_cpu = other.cost.total_on_cpu
-    _discard(other)
-    return context
-
-
-def _discard(context: RuleContext) -> None:
-    context.placed.discard()
-    context.optimized.discard()
-
-
-def report_of(context: RuleContext) -> Report:
-    with collector_paused():
-        trace, target = context.trace, context.target
-        findings = tuple(with_outlook(each, context.fallbacks_with_rewrites) for each in run_rules(context))
-        ops, edges = ops_and_edges(context, findings)
-        return Report(
-            target=target.name,
-            findings=findings,
-            unchecked=(*trace.unchecked, *not_judged(context), *target.caveats),
-            caveats=target.caveats,
-            subject=trace.subject,
-            op_records=ops,
-            edge_records=edges,
-            layer_records=trace.layers,
-            seconds=context.cost.total,
-            seconds_on_cpu=context.cost.total_on_cpu,
-            seconds_with_rewrites=context.seconds_with_rewrites,
-        )

@@ -9,71 +9,57 @@ from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import CALLS, PLUMBING, SHAPE_QUERIES
 from placement_audit.graph.trace import Function, OpSpec
 from placement_audit.predict.colocation import ColocationGraph, Group, Problem
-from placement_audit.targets import Target, resolve
+from placement_audit.targets import Target, releases, resolve
 
 _METADATA = frozenset({"Shape", "Size", "Rank"})
+_IDENTITY_RULE_SINCE = releases.order("2.17")  # the TensorFlow release that added `MatchIdentityOperation`
 
 
-class Placer:
-    def __init__(
-        self,
-        devices: tuple[str, ...],
-        default: str,
-        group_numbers: Iterator[int],
-        *,
-        soft: bool,
-        matches_identities: bool,
-    ) -> None:
-        self._devices = devices
-        self._default = default
-        self._soft = soft
-        self._matches_identities = matches_identities
-        self._group_numbers = group_numbers
-        self._problems: list[Problem] = []
+def place(
+    nodes: list[Node], devices: tuple[str, ...], default: str, numbers: Iterator[int], soft: bool, target: Target
+) -> list[Problem]:
+    """Give each node its `device`, and as its `group` one of the `numbers`. Their `supported` must be set."""
+    colocation = ColocationGraph(nodes, devices, soft)
+    matches_identities = releases.order(target.tensorflow) >= _IDENTITY_RULE_SINCE
 
-    def run(self, nodes: list[Node]) -> list[Problem]:
-        """Give each node its `device` and `group`. Their `supported` must be set."""
-        colocation = ColocationGraph(nodes, self._devices, self._soft)
-        self._problems = colocation.problems
-        generators = []
-        for node, group in colocation.groups.items():
-            if not node.inputs and len(node.outputs) == 1 and not node.assigned:
-                generators.append((node, group))
-            elif node.op in _METADATA or (self._matches_identities and _match_identity_operation(node)):
-                self._assign(node, group, node.inputs[0][0].device)
-            else:
-                self._assign(node, group, "")
-        for node, group in generators:
-            wanted = {reader.device for reader in (*node.consumers, *node.waiters)}
-            self._assign(node, group, wanted.pop() if len(wanted) == 1 else "")
-        return self._problems
-
-    def _assign(self, node: Node, group: Group, preferred: str) -> None:
+    def assign(node: Node, group: Group, preferred: str) -> None:
         """The first member to be visited decides for its group."""
         if not group.device:
-            candidates = group.candidates(self._soft)
-            if not candidates:
-                self._problems.append(self._explain(group))
-                device = group.requested.type if group.requested.type in self._devices else self._default
-            elif preferred in candidates:
-                device = preferred
+            if candidates := group.candidates(soft):
+                fallback = default if default in candidates else candidates[0]
+                group.device = preferred if preferred in candidates else fallback
             else:
-                device = self._default if self._default in candidates else candidates[0]
-            group.device, group.number = device or self._default, next(self._group_numbers)
+                colocation.problems.append(_explain(group, devices))
+                group.device = group.requested.type if group.requested.type in devices else default
+            group.number = next(numbers)
         device, node.group = group.device, group.number
         # In a group that cannot be placed, each member is shown where it could run.
         node.device = device if device in node.supported or not node.supported else node.supported[0]
 
-    def _explain(self, group: Group) -> Problem:
-        wanted, members = group.requested, tuple(group.members)
-        if wanted.number or wanted.type not in self._devices:
-            return Problem("no-such-device", tuple(m for m in members if m.requested), members, (str(wanted),))
-        culprits = tuple(member for member in members if member.supported and wanted.type not in member.supported)
-        return Problem("held-to-device", culprits or members[-1:], members, (wanted.type or "",))
+    generators = []
+    for node, group in colocation.groups.items():
+        if not node.inputs and len(node.outputs) == 1 and not node.assigned:
+            generators.append((node, group))
+        elif node.op in _METADATA or (matches_identities and node.op == "Identity" and _match_identity_operation(node)):
+            assign(node, group, node.inputs[0][0].device)
+        else:
+            assign(node, group, "")
+    for node, group in generators:
+        wanted = {reader.device for reader in (*node.consumers, *node.waiters)}
+        assign(node, group, wanted.pop() if len(wanted) == 1 else "")
+    return [*colocation.problems, *_resources_out_of_reach(nodes)]
+
+
+def _explain(group: Group, devices: tuple[str, ...]) -> Problem:
+    wanted, members = group.requested, tuple(group.members)
+    if wanted.number or wanted.type not in devices:
+        return Problem("no-such-device", tuple(m for m in members if m.requested), members, (str(wanted),))
+    culprits = tuple(member for member in members if member.supported and wanted.type not in member.supported)
+    return Problem("held-to-device", culprits or members[-1:], members, (wanted.type or "",))
 
 
 def _match_identity_operation(node: Node) -> bool:
-    if node.op != "Identity" or node.requested or node.controls or len(node.consumers) + len(node.waiters) > 1:
+    if node.requested or node.controls or len(node.consumers) + len(node.waiters) > 1:
         return False
     # An original node that nothing reads has an edge to the graph's sink, which requests no device.
     reader = next((reader.requested for reader in (*node.consumers, *node.waiters)), "" if node.original else None)
@@ -101,17 +87,13 @@ def handed_back(functions: Mapping[str, Function], name: str) -> dict[int, int]:
     return found
 
 
-def resources_out_of_reach(nodes: list[Node]) -> Iterator[Problem]:
+def _resources_out_of_reach(nodes: list[Node]) -> Iterator[Problem]:
     """An op that gets its variable through an IdentityN is placed freely, and raises if that is on another device."""
-    for through in nodes:
-        if through.op != "IdentityN":
-            continue
+    for through in [node for node in nodes if node.op == "IdentityN"]:
         for port, tensor in enumerate(through.outputs):
-            if tensor.dtype != "resource":
-                continue
             owner = _owner(through, port)
-            for user in _users(through, port):
-                if owner.argument is not None and user.device != owner.device:
+            for user in _users(through, port) if tensor.dtype == "resource" and owner.argument else ():
+                if user.device != owner.device:
                     yield Problem("two-devices", (user,), (owner, user), (f"{owner.device}:0", f"{user.device}:0"))
 
 
@@ -138,29 +120,19 @@ class Support(NamedTuple):
     ambiguous: bool = False  # two kernels have an equal claim, so TensorFlow refuses both
 
 
-class SupportLookup:
-    def __init__(self, target: Target, devices: tuple[str, ...]) -> None:
-        self.target = target
-        self.devices = devices
-        self._answers: dict[OpSpec, Support] = {}
-
-    def __call__(self, kind: OpSpec) -> Support:
-        return self._answers.get(kind) or self._answers.setdefault(kind, self._look_up(kind))
-
-    def _look_up(self, kind: OpSpec) -> Support:
-        table = self.target.kernels
-        if kind.callees == (kind.op,):  # a direct call of a function
-            return Support(self.devices)
-        if kind.attrs.get("_kernel") or not (table.knows(kind.op) or _needs_gpu(kind.op)):
-            return Support(self.devices, known=False)
-        matches = {device: table.best_matches(kind.op, device, kind.attrs) for device in self.devices}
-        if any(len(found) > 1 for found in matches.values()):
-            return Support((), ambiguous=True)
-        kernels = {device: found[0] for device, found in matches.items() if found}
-        gpu = kernels.get("GPU")
-        returns_data = bool(kind.output_args) and kind.op not in SHAPE_QUERIES
-        host_memory = gpu is not None and returns_data and set(kind.output_args) <= set(gpu.host_memory)
-        return Support(tuple(kernels), host_memory=host_memory)
+def support_of(target: Target, devices: tuple[str, ...], kind: OpSpec) -> Support:
+    if kind.callees == (kind.op,):  # a direct call of a function
+        return Support(devices)
+    if kind.attrs.get("_kernel") or not (target.kernels.knows(kind.op) or _needs_gpu(kind.op)):
+        return Support(devices, known=False)
+    matches = {device: target.kernels.best_matches(kind.op, device, kind.attrs) for device in devices}
+    if any(len(found) > 1 for found in matches.values()):
+        return Support((), ambiguous=True)
+    kernels = {device: found[0] for device, found in matches.items() if found}
+    gpu = kernels.get("GPU")
+    returns_data = bool(kind.output_args) and kind.op not in SHAPE_QUERIES
+    host_memory = gpu is not None and returns_data and set(kind.output_args) <= set(gpu.host_memory)
+    return Support(tuple(kernels), host_memory=host_memory)
 
 
 def _needs_gpu(op: str) -> bool:

@@ -9,11 +9,12 @@ from collections.abc import Container, Iterator, Sequence
 from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import PLANNED, PLUMBING
 from placement_audit.predict.liveness import Liveness
-from placement_audit.predict.roles import Roles
+from placement_audit.predict.roles import HostWorkReason, Roles
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.step_graph import StepGraph
 from placement_audit.predict.step_time import PricedOp, StepCost
 from placement_audit.report.model import Finding
+from placement_audit.support.iterables import reachable
 from placement_audit.transforms.selection import rewrites_of
 
 # Launches once fused, as counted on the stand-in GPU: for each weight, and for each layer in training.
@@ -27,7 +28,7 @@ def roles_under_a_plan(
 ) -> Roles:
     """An op that the GPU cannot run stays a fallback, unless the step is as fast as on a GPU that had every kernel."""
     fallbacks = roles.nodes_with("fallback")
-    on_cpu = dict.fromkeys([*fallbacks, *(node for node in placed.nodes if PLANNED in node.kind.attrs)])
+    on_cpu = {*fallbacks, *(node for node in placed.nodes if PLANNED in node.kind.attrs)}
     lacks_kernel = any(PLANNED not in node.kind.attrs or "GPU" not in node.supported for node in fallbacks)
     is_as_fast = not lacks_kernel or cost.total <= _seconds_with_every_kernel(on_cpu, optimized, liveness)
 
@@ -36,26 +37,21 @@ def roles_under_a_plan(
         return roles[node] == "fallback" and not is_as_fast and not is_by_choice
 
     planned = [node for node in fallbacks if not is_forced(node)]
-    followers = {}
-    for region in _regions(placed, on_cpu):
-        if leader := next(filter(is_forced, region), None):
-            followers[leader] = [node for node in region if PLANNED in node.kind.attrs and not is_forced(node)]
-    return Roles(
-        roles.by_node | dict.fromkeys(planned, "host-work"),
-        roles.host_work_reasons | dict.fromkeys(planned, "planned"),
-        followers,
-    )
+    # The CPU's ops that hand data to one another are a region, whose first fallback bears the cost of what was moved.
+    neighbours, followers = _neighbours(placed, on_cpu), {}
+    for leader in filter(is_forced, fallbacks):
+        region = reachable([leader], lambda node: neighbours.pop(node, ()))
+        followers[leader] = [node for node in region if PLANNED in node.kind.attrs and not is_forced(node)]
+    reasons: dict[Node, HostWorkReason] = roles.host_work_reasons | dict.fromkeys(planned, "planned")
+    return Roles(roles.by_node | dict.fromkeys(planned, "host-work"), reasons, followers)
 
 
 def _seconds_with_every_kernel(on_cpu: Container[Node], optimized: StepGraph, liveness: Liveness) -> float:
     """The step's time with these ops on the GPU. Every GPU leaves shapes and counters to the host."""
-    lifted = [
-        node
-        for node in optimized.nodes
-        if node.on_host and node.placed in on_cpu and {tensor.dtype for tensor in node.outputs} != {"int32"}
-    ]
-    lifted += [node for node in optimized.nodes if node.on_host and node.op in PLUMBING and node.frame.in_loop]
-    were = [(node, node.device) for node in dict.fromkeys(lifted)]
+    on_host = [node for node in optimized.nodes if node.on_host]
+    lifted = [node for node in on_host if node.placed in on_cpu and {t.dtype for t in node.outputs} != {"int32"}]
+    lifted += [node for node in on_host if node.op in PLUMBING and node.frame.in_loop]
+    were = [(node, node.device) for node in lifted]
     try:
         for node, _ in were:
             node.device, node.on_host = "GPU", False
@@ -65,23 +61,16 @@ def _seconds_with_every_kernel(on_cpu: Container[Node], optimized: StepGraph, li
             node.device, node.on_host = device, True
 
 
-def _regions(placed: StepGraph, on_cpu: dict[Node, None]) -> Iterator[list[Node]]:
-    """The ops, in groups that hand data to one another. A loop is one with its body."""
+def _neighbours(placed: StepGraph, on_cpu: Container[Node]) -> dict[Node, list[Node]]:
+    """For each of these ops, those of them that it reads or is read by. A loop is beside its body."""
     neighbours: dict[Node, list[Node]] = defaultdict(list)
     for body in placed.bodies:
         for node in filter(on_cpu.__contains__, body.nodes):
-            for other in (body.caller, *(producer for producer, _ in node.inputs)):
+            for other in (body.caller, *node.producers):
                 if other is not None and other in on_cpu:
                     neighbours[node].append(other)
                     neighbours[other].append(node)
-    seen: set[Node] = set()
-    for start in (node for node in on_cpu if node not in seen):
-        region = [start]
-        seen.add(start)
-        for node in region:
-            region += (new := [other for other in dict.fromkeys(neighbours[node]) if other not in seen])
-            seen.update(new)
-        yield region
+    return neighbours
 
 
 def with_outlook(finding: Finding, left: Sequence[Finding] | None) -> Finding:
@@ -101,9 +90,8 @@ def rough_seconds_with_rewrites(context: RuleContext) -> float:
     savings = [_saved_by_fusing(ops, launches, cost) for ops, launches in _fusable(others, context)]
     for node, gpu, _ in others:
         if node.on_host and context.roles[node] == "fallback" and rewrites_of(node.op, context.target):
-            savings.append(
-                cost.seconds[node.placed] - costs.gpu_seconds(gpu._replace(launches=_LAUNCHES_OF_REPLACEMENT))
-            )
+            replaced = costs.gpu_seconds(gpu._replace(launches=_LAUNCHES_OF_REPLACEMENT))
+            savings.append(cost.seconds[node.placed] - replaced)
     if any(op.node.on_host for op in in_loops):
         moved = sum(costs.cpu_seconds(op.cpu) for op in in_loops)
         unrolled = sum(costs.gpu_seconds(op.gpu) for op in in_loops)

@@ -8,91 +8,58 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from placement_audit.graph.devices import parse_device
-from placement_audit.graph.node import Node
+from placement_audit.graph.node import Node, source_of
 from placement_audit.graph.op_facts import PLANNED, PLUMBING, SHAPE_QUERIES, is_input_pipeline, runs_python
 from placement_audit.graph.sizes import MAX_BOOKKEEPING_ELEMENTS, byte_size, elements, is_real_or_complex, is_static
 from placement_audit.graph.trace import Role, TensorType, device_name
 from placement_audit.predict.liveness import Liveness
 from placement_audit.predict.step_graph import PlacedBody, StepGraph
+from placement_audit.support.iterables import reachable
 
 # A table of 32 or 64-bit integers is taken for packed weights from this size on. Smaller ones hold indices.
 _MIN_PACKED_WEIGHT_BYTES = 1_000_000
 
 
-class DataFlow:
-    def __init__(self, nodes: list[Node], batch_size: int | None) -> None:
-        self._nodes = nodes
-        self._batch_size = batch_size
-
-    def growing_tensors(self, node: Node) -> list[TensorType]:
-        """Those of the node's inputs and outputs that grow with the batch, the width or the sequence."""
-        if node.op in SHAPE_QUERIES:
-            return []
-        growing = self._growing
-        tensors = [producer.outputs[port] for producer, port in node.inputs if producer in growing]
-        return [tensor for tensor in (*tensors, *(node.outputs if node in growing else ())) if _has_extent(tensor)]
-
-    def handles_quantized_weights(self, node: Node) -> bool:
-        return any(producer in self._quantized for producer, _ in node.inputs)
-
-    @functools.cached_property
-    def _growing(self) -> set[Node]:
-        """The nodes whose non-scalar results grow."""
-        pending = [node for node in self._nodes if node.op not in SHAPE_QUERIES and self._starts_growth(node)]
-        found = set(pending)
-        for node in pending:
-            single = len(node.outputs) == 1
-            if single and not _has_extent(node.outputs[0]):
-                continue
-            for consumer in node.consumers:
-                if consumer in found or consumer.op in SHAPE_QUERIES:
-                    continue
-                if single or any(p is node and _has_extent(p.outputs[port]) for p, port in consumer.inputs):
-                    found.add(consumer)
-                    pending.append(consumer)
-        return found
-
-    def _starts_growth(self, node: Node) -> bool:
-        for tensor in node.outputs:
-            if tensor.shape == ():
-                if tensor.dtype == "variant" and "TensorList" in node.op:
-                    return True
-            elif _is_large(tensor, self._batch_size) and node.op != "Pack" and tensor.dtype != "int32":
+def _starts_growth(node: Node, batch_size: int | None) -> bool:
+    for tensor in node.outputs:
+        if tensor.shape == ():
+            if tensor.dtype == "variant" and "TensorList" in node.op:
                 return True
-            elif node.op == "_Arg" or feeds_data(node):
-                # A body's int32 arguments are shapes, unless they are a dataset's element.
-                if not node.frame.function or tensor.dtype != "int32" or _is_batch(node):
-                    return True
-            elif is_real_or_complex(tensor.dtype):
-                # A large Pack alone does not count: it holds one scalar for each weight.
-                if node.kind.stateful or "Random" in node.op or not is_static(tensor.shape):
-                    return True
-            elif _is_large(tensor, self._batch_size):
+        elif _is_large(tensor, batch_size) and node.op != "Pack" and tensor.dtype != "int32":
+            return True
+        elif node.op == "_Arg" or _feeds_data(node):
+            # A body's int32 arguments are shapes, unless they are a dataset's element.
+            if not node.frame.function or tensor.dtype != "int32" or _is_batch(node):
                 return True
-        return False
-
-    @functools.cached_property
-    def _quantized(self) -> set[Node]:
-        """The nodes that give integer weights, or integers computed from them."""
-        pending = [node for node in self._nodes if node.op in ("_Arg", "Const") and _holds_quantized_weights(node)]
-        found = set(pending)
-        for node in pending:
-            for consumer in node.consumers:
-                if consumer in found or consumer.op in SHAPE_QUERIES:
-                    continue
-                if any("int" in tensor.dtype or tensor.dtype == "resource" for tensor in consumer.outputs):
-                    found.add(consumer)
-                    pending.append(consumer)
-        return found
+        elif is_real_or_complex(tensor.dtype):
+            # A large Pack alone does not count: it holds one scalar for each weight.
+            if node.kind.stateful or "Random" in node.op or not is_static(tensor.shape):
+                return True
+        elif _is_large(tensor, batch_size):
+            return True
+    return False
 
 
-def feeds_data(node: Node) -> bool:
+def _readers_of_extent(node: Node) -> list[Node]:
+    """The ops that read a result which is no scalar, and no shape."""
+    if node.op in SHAPE_QUERIES:
+        return []
+    if len(node.outputs) == 1:
+        return node.consumers if _has_extent(node.outputs[0]) else []
+    extended = {(node, port) for port, tensor in enumerate(node.outputs) if _has_extent(tensor)}
+    return [reader for reader in node.consumers if not extended.isdisjoint(reader.inputs)]
+
+
+def _readers_giving_integers(node: Node) -> list[Node]:
+    readers = (reader for reader in node.consumers if reader.op not in SHAPE_QUERIES)
+    return [each for each in readers if any("int" in out.dtype or out.dtype == "resource" for out in each.outputs)]
+
+
+def _feeds_data(node: Node) -> bool:
     """Whether it belongs to the input pipeline, or casts or unpacks a batch that is still on the CPU."""
     if node.op in ("Cast", "DeserializeSparse", "RaggedTensorFromVariant"):
-        producer = node.inputs[0][0]
-        while producer.op in ("Identity", "Switch"):
-            producer = producer.inputs[0][0]
-        return producer.device == "CPU" and (_is_batch(producer) or (producer.op != "Cast" and feeds_data(producer)))
+        producer, _ = source_of(node.inputs[0], ("Identity", "Switch"))
+        return producer.device == "CPU" and (_is_batch(producer) or (producer.op != "Cast" and _feeds_data(producer)))
     return is_input_pipeline(node.op)
 
 
@@ -120,7 +87,7 @@ def _holds_quantized_weights(node: Node) -> bool:
         return False
     if not tensor.dtype.endswith(("32", "64")):
         return True
-    is_table = argument is not None and argument.kind == "variable" and len(tensor.shape or ()) > 1
+    is_table = node.variable is not None and len(tensor.shape or ()) > 1
     return is_table and byte_size(tensor, None) >= _MIN_PACKED_WEIGHT_BYTES
 
 
@@ -176,9 +143,8 @@ def assign_roles(placed: StepGraph, liveness: Liveness) -> Roles:
 
 def _reduces_data(body: PlacedBody) -> bool:
     """Whether it is the function of a `Dataset.reduce` that uses no variable, and so only sums up the data."""
-    if body.caller is None or body.caller.op != "ReduceDataset":
-        return False
-    return not any(node.argument and node.argument.kind == "variable" for node in body.nodes)
+    is_reduction = body.caller is not None and body.caller.op == "ReduceDataset"
+    return is_reduction and not any(node.variable for node in body.nodes)
 
 
 class _HostWork:
@@ -188,29 +154,49 @@ class _HostWork:
         self._default_device = placed.default_device
         self._nodes = nodes
         self._liveness = liveness
-        self._flow = DataFlow(nodes, placed.trace.batch_size)
+        self._batch_size = placed.trace.batch_size
 
     def reason(self, node: Node) -> HostWorkReason | None:
         """Why this op is harmless on the CPU, or None if it is a fallback."""
         useful = self._liveness.is_useful(node)
-        if feeds_data(node):
+        if _feeds_data(node):
             return "input"
         if node.origin.phase == "metric" or (not useful and self._liveness.has_lasting_effect(node)):
             return "metric"
-        growing = self._flow.growing_tensors(node)
+        growing = self._growing_tensors(node)
         if not growing:
             return "bookkeeping"
         if any(tensor.dtype == "string" for tensor in (*node.input_types, *node.outputs)) and not runs_python(node.op):
             return "text"
         if self._is_pinned_on_purpose(node):
             return "pinned"
-        is_data = any(is_real_or_complex(t.dtype) for t in growing) or self._flow.handles_quantized_weights(node)
+        is_data = any(is_real_or_complex(t.dtype) for t in growing) or not self._quantized.isdisjoint(node.producers)
         if not (is_data or node.frame.in_loop):
             return "indices"
         worker = self._liveness.worker(node)
         if not useful or worker is None or not worker.on_host:
             return "unused"
         return "rnn-fallback-branch" if node.frame.is_rnn_fallback_branch else None
+
+    def _growing_tensors(self, node: Node) -> list[TensorType]:
+        """Those of the node's inputs and outputs that grow with the batch, the width or the sequence."""
+        if node.op in SHAPE_QUERIES:
+            return []
+        growing = self._growing
+        tensors = [producer.outputs[port] for producer, port in node.inputs if producer in growing]
+        return [tensor for tensor in (*tensors, *(node.outputs if node in growing else ())) if _has_extent(tensor)]
+
+    @functools.cached_property
+    def _growing(self) -> set[Node]:
+        """The nodes whose non-scalar results grow."""
+        starts = [node for node in self._nodes if _starts_growth(node, self._batch_size)]
+        return {node for node in reachable(starts, _readers_of_extent) if node.op not in SHAPE_QUERIES}
+
+    @functools.cached_property
+    def _quantized(self) -> set[Node]:
+        """The nodes that give integer weights, or integers computed from them."""
+        weights = [node for node in self._nodes if node.op in ("_Arg", "Const") and _holds_quantized_weights(node)]
+        return set(reachable(weights, _readers_giving_integers))
 
     def _is_pinned_on_purpose(self, node: Node) -> bool:
         if node.device != "CPU" or PLANNED in node.kind.attrs:
@@ -226,6 +212,6 @@ class _HostWork:
         """By colocation group, for each of its variables on the CPU, whether the user pinned it."""
         pins: dict[int, list[bool]] = defaultdict(list)
         for node in self._nodes:
-            if node.argument and node.argument.kind == "variable" and node.device == "CPU":
-                pins[node.group].append(node.argument.pinned)
+            if node.variable and node.device == "CPU":
+                pins[node.group].append(node.variable.pinned)
         return pins

@@ -1,14 +1,16 @@
-"""The graph of one step, which every pass takes and returns."""
+"""The graph of one step, as it is placed or as it is optimized."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from placement_audit.graph.node import Node
-from placement_audit.graph.trace import Trace
+from placement_audit.graph.trace import OpSpec, Trace
 from placement_audit.predict.colocation import Problem
 from placement_audit.predict.inlining import must_compile
-from placement_audit.predict.placer import SupportLookup
+from placement_audit.predict.placer import Support, support_of
 from placement_audit.targets import Target
 
 
@@ -30,7 +32,6 @@ class PlacedBody:
 class StepGraph:
     trace: Trace
     target: Target
-    support: SupportLookup
     bodies: list[PlacedBody] = field(default_factory=list)  # callers first
     problems: list[Problem] = field(default_factory=list)  # what stops the placer, in terms of the placed nodes
     merged: dict[Node, Node] = field(default_factory=dict)  # for a placed node, the equal one that does its work
@@ -41,6 +42,14 @@ class StepGraph:
         return self.bodies[0].nodes if len(self.bodies) == 1 else [n for body in self.bodies for n in body.nodes]
 
     @property
+    def devices(self) -> tuple[str, ...]:
+        return ("GPU", "CPU") if self.trace.has_gpu else ("CPU",)
+
+    @functools.cached_property
+    def support(self) -> Callable[[OpSpec], Support]:
+        return functools.cache(functools.partial(support_of, self.target, self.devices))
+
+    @property
     def default_device(self) -> str:
         return "CPU" if self.trace.device_scope == "CPU" or not self.trace.has_gpu else "GPU"
 
@@ -49,13 +58,6 @@ class StepGraph:
         """Whether `jit_compile` is on. Most releases of Keras call the compiled step from a function that is not."""
         by_keras = (node for node in self.nodes if node.kind.callees and not any(node.origin))
         return self.trace.compiled_with_xla or (self.trace.step != "call" and any(map(must_compile, by_keras)))
-
-    def discard(self) -> None:
-        """Cut every edge. The nodes are then freed at once, which is far quicker than the cycle collector's search."""
-        for node in self.nodes:
-            node.inputs.clear()
-            node.consumers.clear()
-            node.controls = node.waiters = ()
 
     def enables(self, option: str) -> bool:
         """Whether the program leaves this pass of Grappler's on."""

@@ -6,64 +6,49 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 
-from placement_audit.graph.node import Frame, Node
+from placement_audit.graph.node import Frame, Node, source_of
 from placement_audit.graph.op_facts import CALLS, CONDITIONALS, LOOPS
 from placement_audit.graph.trace import Argument, Trace
 from placement_audit.predict.inlining import check_limits, is_call, must_compile
-from placement_audit.predict.lowering import loop_frame, op_graph
-from placement_audit.predict.placer import Placer, SupportLookup, handed_back, resources_out_of_reach
+from placement_audit.predict.lowering import Instantiation, loop_frame, op_graph
+from placement_audit.predict.placer import handed_back, place
 from placement_audit.predict.step_graph import PlacedBody, StepGraph
-from placement_audit.targets import Target, releases
-
-_IDENTITY_RULE_SINCE = releases.order("2.17")  # the TensorFlow release that added `MatchIdentityOperation`
+from placement_audit.targets import Target
 
 
 def place_step(trace: Trace, target: Target) -> StepGraph:
     """Lower and place the traced function, and then each function that it runs without inlining."""
     check_limits(trace.functions, trace.entry)
-    step = StepGraph(trace, target, SupportLookup(target, ("GPU", "CPU") if trace.has_gpu else ("CPU",)))
-    numbers = itertools.count()
-    _place(step, trace.entry, trace.arguments, None, Frame(compiled=trace.compiled_with_xla), numbers)
-    for body in step.bodies:  # placing a body appends to the list
-        for node in body.nodes:
-            if node.kind.callees:
-                for name, arguments, frame in _bodies(step, node):
-                    _place(step, name, arguments, node, frame, numbers)
-    for body in step.bodies:
-        body.nodes.sort(key=lambda node: node.position)
+    step, numbers = StepGraph(trace, target), itertools.count()
+    pending = [Instantiation(trace.entry, trace.arguments, Frame(compiled=trace.compiled_with_xla))]
+    for each in pending:
+        nodes = _place(step, each, numbers)
+        pending += [inner for node in nodes if node.kind.callees for inner in _run_by(step, node)]
+        nodes.sort(key=lambda node: node.position)
+        step.bodies.append(PlacedBody(each.caller, nodes, compiled=each.frame.compiled))
     return step
 
 
-def with_devices(graph: StepGraph, devices: Mapping[str, str]) -> StepGraph:
+def use_devices(graph: StepGraph, devices: Mapping[str, str]) -> None:
     """Overrule the placer, and what it objected to, with the devices of a real run, by node name."""
     graph.problems.clear()
     for node in graph.nodes:
         if (device := devices.get(node.full_name, node.device)) != node.device:
             node.device = device
             node.on_host = device == "CPU" or graph.support(node.kind).host_memory
-    return graph
 
 
-def _place(
-    step: StepGraph,
-    name: str,
-    arguments: tuple[Argument, ...],
-    caller: Node | None,
-    frame: Frame,
-    numbers: Iterator[int],
-) -> None:
-    trace, devices = step.trace, step.support.devices
+def _place(step: StepGraph, instantiation: Instantiation, numbers: Iterator[int]) -> list[Node]:
+    trace, devices, caller = step.trace, step.devices, instantiation.caller
     default = caller.device if caller else step.default_device
     if caller and caller.is_dataset_loop:  # its function has no default device, whatever scope is around the loop
         default = devices[0]
-    by_preference = sorted(devices, key=lambda device: device != default)
-    nodes = op_graph(trace, name, arguments, by_preference, caller=caller, frame=frame)
-    step.bodies.append(PlacedBody(caller, nodes, compiled=frame.compiled))
-    if frame.compiled:  # one launch on one device: the placer never sees inside
+    nodes = op_graph(trace, instantiation, sorted(devices, key=lambda device: device != default))
+    if instantiation.frame.compiled:  # one launch on one device: the placer never sees inside
         number = caller.group if caller else next(numbers)
         for node in nodes:
             node.supported, node.device, node.group = step.support(node.kind).devices, default, number
-        return
+        return nodes
     support = {kind: step.support(kind) for kind in {node.kind for node in nodes}}
     for node in nodes:
         node.supported = support[node.kind].devices
@@ -71,20 +56,17 @@ def _place(
             node.handed_back = handed_back(trace.functions, node.kind.callees[0])
         if node.frame.single_device and default not in node.supported and (node.consumers or node.kind.stateful):
             node.assigned = default
-    release = releases.order(step.target.tensorflow)
-    matches_identities = release >= _IDENTITY_RULE_SINCE
-    placer = Placer(devices, default, numbers, soft=trace.soft_placement, matches_identities=matches_identities)
-    step.problems += placer.run(nodes)
-    step.problems += resources_out_of_reach(nodes)
+    step.problems += place(nodes, devices, default, numbers, trace.soft_placement, step.target)
     for node in nodes:
         node.on_host = node.device == "CPU" or support[node.kind].host_memory
+    return nodes
 
 
-def _bodies(step: StepGraph, node: Node) -> Iterator[tuple[str, tuple[Argument, ...], Frame]]:
+def _run_by(step: StepGraph, node: Node) -> Iterator[Instantiation]:
     """The functions that `node` runs. Those of the input pipeline are left out."""
     if node.is_dataset_loop and not node.frame.compiled:
         frame = node.frame._replace(function=node.full_name, single_device=False, in_dataset_loop=True)
-        yield node.kind.callees[0], _dataset_loop_arguments(step.trace, node), frame
+        yield Instantiation(node.kind.callees[0], _dataset_loop_arguments(step.trace, node), frame, node)
     if not (is_call(node) or node.op in CONDITIONALS or node.op in LOOPS or node.op == "For"):
         return
     compiled = node.frame.compiled or must_compile(node)
@@ -97,7 +79,7 @@ def _bodies(step: StepGraph, node: Node) -> Iterator[tuple[str, tuple[Argument, 
     for way, callee in enumerate(node.kind.callees):
         function = node.full_name if is_call(node) else f"{node.full_name}/{way}"
         inner = frame._replace(function=function, compiled=compiled, single_device=node.op not in CALLS)
-        yield _implementation_for(step.trace, callee, node.device), arguments, inner
+        yield Instantiation(_implementation_for(step.trace, callee, node.device), arguments, inner, node)
 
 
 def _dataset_loop_arguments(trace: Trace, loop: Node) -> tuple[Argument, ...]:
@@ -114,8 +96,7 @@ def _argument(producer: Node, port: int, call: Node) -> Argument:
     dtype, shape = producer.outputs[port]
     if dtype != "resource":
         return Argument(producer.name, "data", dtype, shape, device=call.device)
-    while producer.argument is None and producer.op in ("Identity", "Switch", "Enter"):
-        producer = producer.inputs[0][0]
+    producer, _ = source_of((producer, port), ("Identity", "Switch", "Enter"))
     known = producer.argument or Argument(producer.name, "resource", dtype)
     return dataclasses.replace(known, device=producer.device)
 
@@ -127,17 +108,15 @@ def _implementation_for(trace: Trace, name: str, device: str) -> str:
         attrs = trace.functions[candidate].attrs
         return attrs.get("api_implements"), "forward_function_name" in attrs, "backward_function_name" in attrs
 
-    attrs = trace.functions[name].attrs
-    if "api_implements" not in attrs or attrs.get("api_preferred_device") == device:
+    if "api_implements" not in trace.functions[name].attrs:
         return name
-    siblings = (other for other in trace.functions if interface(other) == interface(name))
-    return next(
-        (other for other in siblings if trace.functions[other].attrs.get("api_preferred_device") == device), name
-    )
+    siblings = (other for other in (name, *trace.functions) if interface(other) == interface(name))
+    preferred = (other for other in siblings if trace.functions[other].attrs.get("api_preferred_device") == device)
+    return next(preferred, name)
 
 
-def complete_origins(graph: StepGraph) -> StepGraph:
-    """Give each such op the layer of its inputs, where they have just one."""
+def complete_origins(graph: StepGraph) -> None:
+    """Give an update, or a sum of gradients, the layer of its inputs, where they have just one."""
     for node in graph.nodes:
         layer, source, phase = node.origin
         if layer is None and (phase == "optimizer" or (phase == "backward" and node.op == "AddN")):
@@ -145,4 +124,3 @@ def complete_origins(graph: StepGraph) -> StepGraph:
             if len(origins) == 1:
                 layer, origin = origins.popitem()
                 node.origin = node.origin._replace(layer=layer, source=source or origin.source)
-    return graph

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from placement_audit.graph.cost import EAGER_OP_SECONDS, STEP_SECONDS, StepWork, Work, cpu_work_of, work_of
 from placement_audit.graph.node import Endpoint, Node
 from placement_audit.graph.op_facts import NO_LAUNCH, PLUMBING, runs_python
 from placement_audit.graph.sizes import ASSUMED_LENGTH, MAX_BOOKKEEPING_ELEMENTS, TensorSizes, list_sizes
-from placement_audit.graph.trace import TensorType
 from placement_audit.predict.liveness import Liveness
 from placement_audit.predict.step_graph import StepGraph
 
 
 class Crossing(NamedTuple):
-    tensor: TensorType
     bytes: int
     tensors: int = 1  # a list is copied whole, element by element
+    is_scalar: bool = False
 
 
-def find_crossings(graph: StepGraph, sizes: TensorSizes) -> dict[Node, list[Crossing]]:
-    """For each op that works in host memory, what is copied to or from it each time that it runs.
+def _find_crossings(graph: StepGraph, sizes: TensorSizes) -> Iterator[tuple[Node, Crossing]]:
+    """What is copied to or from an op that works in host memory, each time that it runs.
 
     TensorFlow copies a tensor once however many ops read it, so it counts for the first of them.
     """
@@ -32,17 +31,15 @@ def find_crossings(graph: StepGraph, sizes: TensorSizes) -> dict[Node, list[Cros
         for endpoint in node.inputs:
             if endpoint[0].on_host != on_host and (endpoint not in charged or charged[endpoint].op in PLUMBING):
                 charged[endpoint] = node if on_host else endpoint[0]
-    crossings: dict[Node, list[Crossing]] = defaultdict(list)
     has_variants = any(producer.outputs[port].dtype == "variant" for producer, port in charged)
     lists = list_sizes(graph.nodes, sizes) if has_variants else {}
     for (producer, port), node in charged.items():
         tensor, size = producer.outputs[port], sizes[producer, port]
         if (whole := lists.get((producer, port))) and whole.bytes:
-            crossings[node].append(Crossing(TensorType("variant", (whole.tensors,)), whole.bytes, whole.tensors))
+            yield node, Crossing(whole.bytes, whole.tensors)
         # GPU kernels keep shapes and axes in host memory, so those go nowhere.
         elif size.bytes and not (tensor.dtype == "int32" and size.elements <= MAX_BOOKKEEPING_ELEMENTS):
-            crossings[node].append(Crossing(tensor, size.bytes))
-    return dict(crossings)
+            yield node, Crossing(size.bytes, is_scalar=tensor.shape == ())
 
 
 class PricedOp(NamedTuple):
@@ -68,11 +65,8 @@ class StepCost:
         self.seconds: dict[Node, float] = defaultdict(float)  # in one step, by placed node
         self.crossings: dict[Node, list[Crossing]] = defaultdict(list)  # in one run, by placed node
         self._liveness = liveness
-        self.ops = [
-            self._priced(node, runs)
-            for node in optimized.nodes
-            if node.op not in NO_LAUNCH and (runs := self.runs(node))
-        ]
+        launched = [node for node in optimized.nodes if node.op not in NO_LAUNCH]
+        self.ops = [self._priced(node, runs) for node in launched if (runs := self.runs(node))]
         self.work = self._add_crossings(optimized, self._add_ops())
         self.work_on_cpu = StepWork(cpu=_sum([op.cpu for op in self.ops]))
         self._of_all_ops = costs.step_seconds(self.work)
@@ -102,11 +96,8 @@ class StepCost:
 
     def copied_bytes(self, nodes: Iterable[Node]) -> int:
         """What crosses for these ops in one step. A loop of unknown length counts once."""
-        return sum(
-            crossing.bytes * (node.frame.repeats or 1)
-            for node in self._workers(nodes)
-            for crossing in self.crossings.get(node, ())
-        )
+        crossing = ((node, each) for node in self._workers(nodes) for each in self.crossings.get(node, ()))
+        return sum(each.bytes * (node.frame.repeats or 1) for node, each in crossing)
 
     def _workers(self, nodes: Iterable[Node]) -> list[Node]:
         workers = (self._liveness.worker(node.placed) for node in nodes)
@@ -135,12 +126,11 @@ class StepCost:
 
     def _add_crossings(self, graph: StepGraph, work: StepWork) -> StepWork:
         waits = tensors = copied = 0
-        for node, crossings in find_crossings(graph, self.sizes).items():
+        for node, crossing in _find_crossings(graph, self.sizes):
             runs = self.runs(node)
-            self.crossings[node.placed] += crossings
-            for each in crossings:
-                self.seconds[node.placed] += runs * self.costs.copy_seconds(each.bytes, each.tensors)
-                waits, tensors, copied = waits + runs, tensors + runs * each.tensors, copied + runs * each.bytes
+            self.crossings[node.placed].append(crossing)
+            self.seconds[node.placed] += runs * self.costs.copy_seconds(crossing.bytes, crossing.tensors)
+            waits, tensors, copied = waits + runs, tensors + runs * crossing.tensors, copied + runs * crossing.bytes
         return StepWork(_sum([work.gpu, Work(launches=tensors - waits)]), work.cpu, waits, copied)
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from placement_audit.codes import MAX_NEGLIGIBLE_SHARE, VERDICTS, kind_of
 from placement_audit.graph.trace import LayerInfo
-from placement_audit.predict.rules.context import unique
 from placement_audit.program.jobs import FoundAcrossSteps, StepAudited
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, ProgramStep, Rank, Report, Suggestion
+from placement_audit.support.iterables import unique
 
 
 class ProgramReport(NamedTuple):

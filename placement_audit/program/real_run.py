@@ -7,7 +7,6 @@ import functools
 from typing import NamedTuple
 
 from placement_audit.errors import AuditError
-from placement_audit.predict.rules.context import grouped, unique
 from placement_audit.program.jobs import (
     MACHINE_SNAPSHOT,
     Refused,
@@ -22,6 +21,7 @@ from placement_audit.program.supervisor import SILENCING_LEVELS, Outcome, Relay,
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Report
 from placement_audit.support import phrases, process
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets import snapshots
 from placement_audit.troubleshoot.logs.reader import LogReader
 

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-from placement_audit.graph.node import Node
-from placement_audit.predict.grappler.arithmetic import rewrite_arithmetic
-from placement_audit.predict.grappler.constant_folding import fold_constants, fold_constants_at_run_time, remove_no_ops
-from placement_audit.predict.grappler.pruning import merge_duplicates, prune, reduce_dependencies
+from placement_audit.graph.node import Node, sweep
+from placement_audit.predict.grappler import arithmetic, constant_folding, pruning
 from placement_audit.predict.step_graph import PlacedBody, StepGraph
 
 _MIN_GRAPH_NODES = 4  # Grappler's default: it leaves a smaller graph alone
 
 
-def working_copy(placed: StepGraph) -> StepGraph:
-    """A copy whose nodes are not yet linked to their readers."""
+def optimize(placed: StepGraph) -> StepGraph:
+    """The graph for which TensorFlow makes kernels. The placed graph is left as it is."""
     options = placed.trace.grappler
     min_nodes = options.get("min_graph_nodes") or _MIN_GRAPH_NODES
-    graph = StepGraph(placed.trace, placed.target, placed.support, problems=placed.problems)
-    copies: dict[Node, Node] = {}
+    graph = StepGraph(placed.trace, placed.target, problems=placed.problems)
+    callers: dict[Node | None, Node | None] = {None: None}  # the copies of those that still run
     for body in placed.bodies:
-        optimized = not (options.get("disable_meta_optimizer") or body.compiled or len(body.nodes) < min_nodes)
-        caller = body.caller and copies[body.caller]
-        graph.bodies.append(PlacedBody(caller, _sorted_copies(body.nodes, copies), body.compiled, optimized))
+        if body.caller in callers:
+            optimized = not (options.get("disable_meta_optimizer") or body.compiled or len(body.nodes) < min_nodes)
+            copy = PlacedBody(callers[body.caller], _sorted_copies(body.nodes), body.compiled, optimized)
+            copy.nodes = _after_passes(graph, copy)
+            graph.bodies.append(copy)
+            callers.update({node.placed: node for node in copy.nodes if node.kind.callees})
     return graph
 
 
-def _sorted_copies(nodes: list[Node], copies: dict[Node, Node]) -> list[Node]:
+def _after_passes(graph: StepGraph, body: PlacedBody) -> list[Node]:
+    nodes = body.nodes
+    reduces = body.optimized and graph.enables("dependency_optimization")
+    folds = body.optimized and graph.enables(constant_folding.PASS) and not body.is_dataset_loop  # off in tf.data
+    if reduces or (body.optimized and not graph.trace.grappler.get("disable_model_pruning")):
+        nodes = sweep(nodes, constant_folding.remove_if_no_op)
+    if folds:
+        nodes = sweep(nodes, constant_folding.Folder().visit)
+    if body.optimized:
+        nodes = pruning.merge_duplicates(nodes, graph.merged)
+    nodes = pruning.prune(nodes)
+    if body.optimized:
+        nodes = arithmetic.rewrite_arithmetic(nodes, graph.enables)
+    if not folds and not body.compiled:
+        nodes = sweep(nodes, constant_folding.fold_at_run_time)
+    return pruning.prune(pruning.reduce_dependencies(nodes) if reduces else nodes)
+
+
+def _sorted_copies(nodes: list[Node]) -> list[Node]:
     """Producers come first, but for a loop's back edges. Otherwise the order stays."""
-    ordered: list[Node] = []
+    copies: dict[Node, Node] = {}
     loop_merges: list[Node] = []
     pending = nodes[::-1]
     while pending:
@@ -47,28 +66,8 @@ def _sorted_copies(nodes: list[Node], copies: dict[Node, Node]) -> list[Node]:
             node.frame, node.position, node.original, node.assigned, node.argument, None, [], (), node.supported,
             node.device, node.group, node.on_host, node,
         )  # fmt: skip
-        ordered.append(copy)
         if len(forward) < len(node.inputs):
             loop_merges.append(copy)
     for merge in loop_merges:
         merge.inputs = [(copies[producer], port) for producer, port in merge.placed.inputs]
-    return ordered
-
-
-_PASSES = (
-    working_copy,
-    remove_no_ops,
-    fold_constants,
-    merge_duplicates,
-    prune,
-    rewrite_arithmetic,
-    fold_constants_at_run_time,
-    reduce_dependencies,
-)
-
-
-def optimize(graph: StepGraph) -> StepGraph:
-    """The graph for which TensorFlow makes kernels. The placed graph is left as it is."""
-    for run in _PASSES:
-        graph = run(graph)
-    return graph
+    return list(copies.values())

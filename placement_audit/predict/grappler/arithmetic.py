@@ -16,7 +16,6 @@ from placement_audit.graph.sizes import elements, is_static
 from placement_audit.graph.trace import OpSpec, TensorType
 from placement_audit.predict.grappler import constant_folding
 from placement_audit.predict.grappler.constant_folding import keeps_shape, number
-from placement_audit.predict.step_graph import StepGraph
 
 PASS = "arithmetic_optimization"
 
@@ -33,31 +32,24 @@ _POWERS = {2: "Square", 0.5: "Sqrt", -0.5: "Rsqrt", -1: "Reciprocal"}
 _MAX_TERMS = 64  # of one sum, so that a long one costs no more than its length
 
 
-def rewrite_arithmetic(graph: StepGraph) -> StepGraph:
-    """Readers come before producers, as in TensorFlow. The graph must be linked, and is left to be pruned."""
+def rewrite_arithmetic(nodes: list[Node], enables: Callable[[str], bool]) -> list[Node]:
+    """Readers come before producers, as in TensorFlow. The nodes must be linked, and are left to be pruned."""
     stages: dict[str, list[Stage]] = defaultdict(list)
     for option, ops, stage in _STAGES:
-        for op in ops if graph.enables(option) else ():
+        for op in ops if enables(option) else ():
             stages[op].append(stage)
-    for body in graph.bodies:
-        if body.optimized:
-            body.nodes = _apply(dict(stages), body.nodes)
-            for node in body.nodes if graph.enables(PASS) else ():
-                if node.op == "Log":  # Grappler's second round finds the sums that the first has regrouped
-                    _convert_log1p(node)
-    return graph
-
-
-def _apply(stages: dict[str, list[Stage]], nodes: list[Node]) -> list[Node]:
     result = []
     for node in reversed(nodes):
         result.append(node)
-        if node.op in stages and node.consumers:
-            for stage in stages[node.op]:
-                if (added := stage(node)) is not None:
-                    result += reversed(added)
-                    break
-    return result[::-1]
+        for stage in stages[node.op] if node.consumers else ():
+            if (added := stage(node)) is not None:
+                result += reversed(added)
+                break
+    result.reverse()
+    for node in result if enables(PASS) else ():
+        if node.op == "Log":  # Grappler's second round finds the sums that the first has regrouped
+            _convert_log1p(node)
+    return result
 
 
 def _become(

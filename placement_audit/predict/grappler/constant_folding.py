@@ -17,29 +17,19 @@ from placement_audit.graph.node import (
     rewrite,
     shape_of,
     spec_like,
-    sweep,
     wait_for,
 )
 from placement_audit.graph.op_facts import ADDS, DIVISIONS, IDENTITIES, RESHAPES, ROUTING, SHAPE_READERS
 from placement_audit.graph.sizes import byte_size, is_real_or_complex, is_static
 from placement_audit.graph.trace import TensorType
-from placement_audit.predict.step_graph import PlacedBody, StepGraph
 
 # These change nothing if the result has the shape of the first input.
 _RESIZING = frozenset({"BroadcastTo", "Tile", "Slice", "Pad", "Squeeze"})
 _CANDIDATES = IDENTITIES | _RESIZING | {"Cast", "Reshape", "AddN"}
 
 
-def remove_no_ops(graph: StepGraph) -> StepGraph:
+def remove_if_no_op(node: Node) -> None:
     """The work of `ModelPruner`, and of the stages of other passes that reduce an op to an Identity."""
-    if graph.enables("dependency_optimization") or not graph.trace.grappler.get("disable_model_pruning"):
-        for body in graph.bodies:
-            if body.optimized:
-                body.nodes = sweep(body.nodes, _remove_if_no_op)
-    return graph
-
-
-def _remove_if_no_op(node: Node) -> None:
     if node.op not in _CANDIDATES:
         return
     if node.op in IDENTITIES:
@@ -107,23 +97,9 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 _INDICES = TensorType("int32", (None,))
 
 
-def fold_constants(graph: StepGraph) -> StepGraph:
-    for body in graph.bodies:
-        if _grappler_folds(graph, body):
-            body.nodes = sweep(body.nodes, _Folder().visit)
-    return graph
-
-
-def fold_constants_at_run_time(graph: StepGraph) -> StepGraph:
+def fold_at_run_time(node: Node) -> Sequence[Node] | None:
     """TensorFlow folds each device's share of the graph again before it makes the kernels, whatever the options."""
-    for body in graph.bodies:
-        if not body.compiled and not _grappler_folds(graph, body):
-            body.nodes = sweep(body.nodes, lambda node: _fold(node) if _folds_at_run_time(node) else None)
-    return graph
-
-
-def _grappler_folds(graph: StepGraph, body: PlacedBody) -> bool:
-    return body.optimized and graph.enables(PASS) and not body.is_dataset_loop  # tf.data turns the pass off
+    return _fold(node) if _folds_at_run_time(node) else None
 
 
 def number(endpoint: Endpoint) -> float | None:
@@ -137,7 +113,7 @@ def keeps_shape(node: Node, operand: Endpoint) -> bool:
     return shape is not None and shape_of(operand) == shape
 
 
-class _Folder:
+class Folder:
     def __init__(self) -> None:
         self._untaken: set[Node] = set()  # behind a Switch whose predicate is constant
 

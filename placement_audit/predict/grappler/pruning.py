@@ -8,31 +8,16 @@ from placement_audit.graph.node import Node, link, sweep
 from placement_audit.graph.op_facts import COMMUTATIVE, PLUMBING, ROUTING, VARIABLE_READS
 from placement_audit.graph.trace import OpSpec
 from placement_audit.predict.grappler.constant_folding import bypass_identity, saves_edges
-from placement_audit.predict.step_graph import PlacedBody, StepGraph
 
 _NO_OP = OpSpec("NoOp")
 _KEPT_WHEN_WAITED_FOR = ROUTING | {"_Arg"}
 
 
-def prune(graph: StepGraph) -> StepGraph:
+def prune(nodes: list[Node]) -> list[Node]:
     """Keep the results, the ops with side effects, and whatever they read. Then link each node to its readers.
 
     An op that others only wait for becomes a NoOp, as in `DependencyOptimizer`.
     """
-    callers: set[Node | None] = {None}
-    bodies = []
-    for body in graph.bodies:
-        if body.caller in callers:
-            body.nodes = _pruned(body.nodes)
-            link(body.nodes)
-            bodies.append(body)
-            if len(graph.bodies) > 1:
-                callers.update(node for node in body.nodes if node.kind.callees)
-    graph.bodies = bodies
-    return graph
-
-
-def _pruned(nodes: list[Node]) -> list[Node]:
     pending = [n for n in nodes if n.op == "_Retval" or (n.kind.stateful and n.op not in VARIABLE_READS)]
     needed = set(pending)
     waited_for: set[Node] = set()
@@ -54,12 +39,14 @@ def _pruned(nodes: list[Node]) -> list[Node]:
                 pending.append(node)
             else:
                 waited_for.add(node)
-                controls += (*node.controls, *[producer for producer, _ in node.inputs])
+                controls += (*node.controls, *node.producers)
     for node in waited_for - needed:
-        node.controls = list(dict.fromkeys((*[producer for producer, _ in node.inputs], *node.controls)))
+        node.controls = list(dict.fromkeys((*node.producers, *node.controls)))
         node.kind, node.op, node.inputs, node.outputs, node.rewrite = _NO_OP, "NoOp", [], (), None
     needed |= waited_for
-    return [node for node in nodes if node in needed]
+    kept = [node for node in nodes if node in needed]
+    link(kept)
+    return kept
 
 
 def _is_pivot(node: Node) -> bool:
@@ -70,14 +57,8 @@ def _is_pivot(node: Node) -> bool:
 _NEVER_MERGED = ROUTING | {"_Arg", "_Retval", "NoOp", "Identity"}
 
 
-def merge_duplicates(graph: StepGraph) -> StepGraph:
-    for body in graph.bodies:
-        if body.optimized:
-            _merge(body, graph.merged)
-    return graph
-
-
-def _merge(body: PlacedBody, merged: dict[Node, Node]) -> None:
+def merge_duplicates(nodes: list[Node], merged: dict[Node, Node]) -> list[Node]:
+    """`merged` is told, for each placed node that goes, the equal one that stays."""
     seen: dict[Hashable, Node] = {}
 
     def visit(node: Node) -> None:
@@ -97,7 +78,7 @@ def _merge(body: PlacedBody, merged: dict[Node, Node]) -> None:
             if op != "Const":  # which does no work, and may be just a part of a rewrite
                 merged[node.placed] = first.placed
 
-    body.nodes = sweep(body.nodes, visit)
+    return sweep(nodes, visit)
 
 
 # Grappler's `DependencyOptimizer`: remove the control edges that order nothing.
@@ -109,15 +90,12 @@ _MAX_FORWARDED_CONTROLS = 32
 _MAX_TRACKED_SOURCES = 4096
 
 
-def reduce_dependencies(graph: StepGraph) -> StepGraph:
-    for body in graph.bodies:
-        if body.optimized and graph.enables("dependency_optimization"):
-            waiting = [node for node in body.nodes if node.controls or node.op == "NoOp"]
-            _bypass_no_ops(waiting)
-            _drop_implied_edges(body.nodes, waiting)
-            if freed := {node for node in waiting if node.op == "Identity" and not node.controls}:
-                body.nodes = sweep(body.nodes, lambda node: bypass_identity(node) if node in freed else None)
-    return prune(graph)
+def reduce_dependencies(nodes: list[Node]) -> list[Node]:
+    waiting = [node for node in nodes if node.controls or node.op == "NoOp"]
+    _bypass_no_ops(waiting)
+    _drop_implied_edges(nodes, waiting)
+    freed = {node for node in waiting if node.op == "Identity" and not node.controls}
+    return sweep(nodes, lambda node: bypass_identity(node) if node in freed else None) if freed else nodes
 
 
 def _bypass_no_ops(waiting: list[Node]) -> None:
@@ -143,7 +121,8 @@ def _bypass_no_ops(waiting: list[Node]) -> None:
 
 def _drop_implied_edges(nodes: list[Node], waiting: list[Node]) -> None:
     """`TransitiveReduction`, for the edges that touch a pure op: no pass looks at the order among side effects."""
-    sources = _pure_edge_sources(waiting)
+    sources = set(filter(_is_pure, {control for node in waiting for control in node.controls}))
+    sources.update(*(node.controls for node in waiting if _is_pure(node) or node.op == "Identity"))
     if not sources:
         return
     bits: dict[Node, int] = {}  # one for each source
@@ -168,15 +147,6 @@ def _drop_implied_edges(nodes: list[Node], waiting: list[Node]) -> None:
             implied |= bits[node]
         if implied and node.op != "NextIteration":
             upstream[node] = implied
-
-
-def _pure_edge_sources(waiting: list[Node]) -> set[Node]:
-    sources = {control for node in waiting for control in node.controls if not control.kind.stateful}
-    sources = set(filter(_is_pure, sources))
-    for node in waiting:
-        if _is_pure(node) or node.op == "Identity":
-            sources.update(node.controls)
-    return sources
 
 
 def _is_pure(node: Node) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from placement_audit.codes import Cause, Code
 from placement_audit.graph.node import Node
@@ -16,23 +16,11 @@ from placement_audit.predict.step_graph import StepGraph
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report import upgrades
 from placement_audit.report.model import Finding
-from placement_audit.support.phrases import join_truncated
+from placement_audit.support.iterables import unique
+from placement_audit.support.phrases import join_truncated, place
 from placement_audit.targets import Target
 
-Item = TypeVar("Item")
-
 _CALLERS = {"train": "fit", "test": "evaluate", "predict": "predict", "call": "the call"}
-
-
-def unique(items: Iterable[Item | None]) -> tuple[Item, ...]:
-    return tuple(item for item in dict.fromkeys(items) if item is not None)
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    groups: dict[Hashable, list[Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 def op_types(nodes: Iterable[Node]) -> tuple[str, ...]:
@@ -56,34 +44,12 @@ def subject(names: Iterable[str], singular: str, plural: str, *, named: Sequence
 
 def variables_among(nodes: Iterable[Node]) -> list[Node]:
     """The arguments that are variables: a layer's weights before an optimizer's slots."""
-    variables = [node for node in nodes if node.argument is not None and node.argument.kind == "variable"]
-    return sorted(variables, key=lambda node: node.argument is None or node.argument.layer is None)
+    variables = {node: node.variable for node in nodes if node.variable}
+    return sorted(variables, key=lambda node: variables[node].layer is None)
 
 
 def label_of(node: Node) -> str:
     return (node.argument and node.argument.label) or node.name
-
-
-def kernel_notes(target: Target, kinds: Iterable[OpSpec], device: str, *, named: Sequence[str] = ()) -> list[str]:
-    """For ops that lack a kernel on `device`: for which dtypes, and whether a later release has it."""
-    distinct = unique(kinds)
-    by_dtypes: dict[str, list[str]] = defaultdict(list)
-    for kind in distinct:
-        has_others = target.kernels.find(kind.op, device, {}) is not None
-        by_dtypes[f"{_refused_dtypes(target, kind, device)} " if has_others else ""].append(kind.op)
-    where = target.description if device == "GPU" else f"TensorFlow {target.tensorflow}"
-    notes = [
-        f"{subject(ops, 'has', 'have', named=named)} no {dtypes}{device} kernel in {where}"
-        for dtypes, ops in by_dtypes.items()
-    ]
-    if device == "GPU":
-        notes += upgrades.later_kernel_notes([(kind.op, kind.attrs) for kind in distinct], target)
-    return notes
-
-
-def lacking(nodes: Iterable[Node], device: str) -> list[OpSpec]:
-    """The ops among these placed nodes that have no kernel on `device`."""
-    return [node.kind for node in nodes if device not in node.supported]
 
 
 def _refused_dtypes(target: Target, kind: OpSpec, device: str) -> str:
@@ -95,21 +61,7 @@ def _refused_dtypes(target: Target, kind: OpSpec, device: str) -> str:
     return "/".join(unique("/".join(value) if isinstance(value, tuple) else str(value) for value in values))
 
 
-def will_raise(trace: Trace) -> str:
-    """Such as "fit will raise"."""
-    return f"{_CALLERS[trace.step]} will raise"
-
-
-def part_of_step(trace: Trace, nodes: Sequence[Node]) -> str:
-    """Such as " in Adam's update", for the ops that no layer stands for. Otherwise empty."""
-    if trace.optimizer and nodes[0].origin.phase == "optimizer":
-        return f" in {trace.optimizer}'s update"
-    if nodes[0].origin.phase == "loss" and not any(node.origin.layer for node in nodes) and trace.step != "call":
-        return f' in the loss "{trace.loss}"' if trace.loss else " in the loss"
-    return ""
-
-
-@dataclass(frozen=True)
+@dataclass
 class RuleContext:
     placed: StepGraph  # what TensorFlow's placement log shows, and what a report's ops are
     optimized: StepGraph  # what runs
@@ -128,12 +80,18 @@ class RuleContext:
     def target(self) -> Target:
         return self.placed.target
 
+    @property
+    def will_raise(self) -> str:
+        """Such as "so fit will raise"."""
+        return f"so {_CALLERS[self.trace.step]} will raise"
+
     def finding(self, code: Code, message: str, nodes: Sequence[Node], *, cause: Cause, **fields: Any) -> Finding:
         """A finding about `nodes`, of either graph. They supply the op types, layers and source, unless given."""
         layers = fields.setdefault("layers", unique(node.origin.layer for node in nodes))
         if "source" not in fields:
             fields["source"] = self.source_of(nodes, layers)
         fields.setdefault("op_types", op_types(nodes))
+        fields["notes"] = tuple(fields.get("notes", ()))
         return Finding(code, message, ops=unique(node.placed.full_name for node in nodes), cause=cause, **fields)
 
     def source_of(self, nodes: Sequence[Node], layers: Sequence[str]) -> str | None:
@@ -144,3 +102,41 @@ class RuleContext:
         if found is None and any(node.origin.phase in ("loss", "backward", "optimizer", "metric") for node in nodes):
             return self.trace.compile_source
         return found
+
+    def part_of_step(self, nodes: Sequence[Node]) -> str:
+        """Such as " in Adam's update", for the ops that no layer stands for. Otherwise empty."""
+        trace = self.trace
+        if trace.optimizer and nodes[0].origin.phase == "optimizer":
+            return f" in {trace.optimizer}'s update"
+        if nodes[0].origin.phase == "loss" and not any(node.origin.layer for node in nodes) and trace.step != "call":
+            return f' in the loss "{trace.loss}"' if trace.loss else " in the loss"
+        return ""
+
+    def kernel_notes(self, nodes: Sequence[Node], device: str, *, named: Sequence[str] = ()) -> list[str]:
+        """For those of the ops that lack a kernel on `device`: for which dtypes, and whether a later release has it."""
+        target = self.target
+        lacking = [kind for kind in unique(n.kind for n in nodes) if device not in self.placed.support(kind).devices]
+        by_dtypes: dict[str, list[str]] = defaultdict(list)
+        for kind in lacking:
+            has_others = target.kernels.find(kind.op, device, {}) is not None
+            by_dtypes[f"{_refused_dtypes(target, kind, device)} " if has_others else ""].append(kind.op)
+        where = target.description if device == "GPU" else f"TensorFlow {target.tensorflow}"
+        notes = [
+            f"{subject(ops, 'has', 'have', named=named)} no {dtypes}{device} kernel in {where}"
+            for dtypes, ops in by_dtypes.items()
+        ]
+        if device == "GPU":
+            notes += upgrades.later_kernel_notes([(kind.op, kind.attrs) for kind in lacking], target)
+        return notes
+
+    def compile_notes(self, source: str | None) -> list[str]:
+        """For a finding about the optimizer, where that was chosen, unless the finding's `source` is that line."""
+        compiled = self.trace.compile_source
+        return [f"the optimizer is given to compile at {place(compiled)}"] if compiled and compiled != source else []
+
+    def discard(self) -> None:
+        """Cut every edge. The nodes are then freed at once, which is far quicker than the cycle collector's search."""
+        for node in (*self.placed.nodes, *self.optimized.nodes):
+            node.inputs.clear()
+            node.consumers.clear()
+            node.controls = node.waiters = ()

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from placement_audit.codes import MAX_NEGLIGIBLE_SHARE, Cause, Code
+from placement_audit.codes import MAX_NEGLIGIBLE_SHARE, Cause
 from placement_audit.graph.node import Frame, Node
 from placement_audit.graph.op_facts import SHAPE_QUERIES
 from placement_audit.predict.roles import HostWorkReason
-from placement_audit.predict.rules.context import (
-    RuleContext,
-    grouped,
-    kernel_notes,
-    lacking,
-    listed,
-    op_types,
-    part_of_step,
-    subject,
-)
+from placement_audit.predict.rules.context import RuleContext, listed, op_types, subject
 from placement_audit.report.model import Finding
+from placement_audit.support.iterables import grouped, reachable
 from placement_audit.support.phrases import count
 
-CPU_FALLBACK: Code = "cpu-fallback"
 ON_INPUTS_ALONE = "on-inputs-alone"  # a detail of the cause: no weight comes before these ops
 
 _MAX_PREPROCESSING_OPS = 1000  # looked at for each finding, so that the rule stays linear
@@ -75,11 +67,10 @@ def _finding(context: RuleContext, nodes: list[Node], without_kernel: dict[int, 
     culprits = [node for node in nodes if "GPU" not in node.supported] + in_host_memory + holders or nodes
     ops, obstacles = op_types(culprits), _rnn_obstacles(context, nodes)
 
-    notes = kernel_notes(context.target, lacking(culprits, "GPU"), "GPU", named=ops)
+    notes = context.kernel_notes(culprits, "GPU", named=ops)
     if in_host_memory:
-        kernel = subject(
-            op_types(in_host_memory), "has a GPU kernel that works", "have GPU kernels that work", named=ops
-        )
+        verbs = "has a GPU kernel that works", "have GPU kernels that work"
+        kernel = subject(op_types(in_host_memory), *verbs, named=ops)
         notes.append(f"{kernel} in host memory, so TensorFlow's log says GPU while the CPU does the work")
     if held:
         reason = "an op that has no GPU kernel" if holders else "a variable or tensor that lives there"
@@ -92,22 +83,16 @@ def _finding(context: RuleContext, nodes: list[Node], without_kernel: dict[int, 
     if any(node.frame.in_dataset_loop for node in nodes):
         notes.append("this happens for every element of the dataset that the function loops over")
 
-    message = f"{subject(ops, 'runs', 'run')} on the CPU{part_of_step(context.trace, nodes)}"
+    message = f"{subject(ops, 'runs', 'run')} on the CPU{context.part_of_step(nodes)}"
     followers = [follower for node in nodes for follower in context.roles.followers.get(node, ())]
     if followers:
         notes.append("the plan runs the work around this on the CPU too, which is faster than copying to and fro")
     share = context.cost.share([*nodes, *followers])
     if share is not None and share < MAX_NEGLIGIBLE_SHARE:
         message += ", at a negligible cost"
+    cause, copied = _cause(context, nodes, culprits, obstacles), context.cost.copied_bytes([*nodes, *followers])
     return context.finding(
-        CPU_FALLBACK,
-        message,
-        nodes,
-        cause=_cause(context, nodes, culprits, obstacles),
-        op_types=ops,
-        notes=tuple(notes),
-        bytes=context.cost.copied_bytes([*nodes, *followers]),
-        share=share,
+        "cpu-fallback", message, nodes, cause=cause, op_types=ops, notes=notes, bytes=copied, share=share
     )
 
 
@@ -128,18 +113,11 @@ def _is_on_inputs_alone(nodes: list[Node], layers_with_weights: set[str]) -> boo
     for node in nodes:
         if node.origin.phase != "forward" or node.origin.layer in layers_with_weights or node.frame != Frame():
             return False
-    pending, seen, reads_batch = list(nodes), set(nodes), False
-    for node in pending:
-        if len(seen) > _MAX_PREPROCESSING_OPS or (node.argument and node.argument.kind == "variable"):
-            return False
-        reads_batch |= node.argument is not None and node.argument.kind in ("data", "iterator")
-        fresh = {producer for producer, _ in node.inputs if producer.op not in SHAPE_QUERIES} - seen
-        seen |= fresh
-        pending += fresh
-    return reads_batch
+    before = reachable(nodes, lambda node: [each for each in node.producers if each.op not in SHAPE_QUERIES])
+    seen = list(itertools.islice(before, _MAX_PREPROCESSING_OPS + 1))
+    kinds = {node.argument.kind for node in seen if node.argument}
+    return len(seen) <= _MAX_PREPROCESSING_OPS and "variable" not in kinds and bool(kinds & {"data", "iterator"})
 
-
-HOST_WORK: Code = "host-work"
 
 _PURPOSES: dict[HostWorkReason, str] = {
     "input": "the input pipeline",
@@ -160,14 +138,9 @@ def check_host_work(context: RuleContext) -> Iterator[Finding]:
         reason = reasons[nodes[0]]
         # Bookkeeping is everywhere, so no one layer or line stands for it.
         nowhere = {"layers": (), "source": None} if reason == "bookkeeping" else {}
-        yield context.finding(
-            HOST_WORK,
-            f"{count(len(nodes), 'op')} on the CPU for {_PURPOSES[reason]}",
-            nodes,
-            cause=Cause(reason),
-            bytes=0 if reason == "rnn-fallback-branch" else context.cost.copied_bytes(nodes),
-            **nowhere,
-        )
+        message = f"{count(len(nodes), 'op')} on the CPU for {_PURPOSES[reason]}"
+        copied = 0 if reason == "rnn-fallback-branch" else context.cost.copied_bytes(nodes)
+        yield context.finding("host-work", message, nodes, cause=Cause(reason), bytes=copied, **nowhere)
 
 
 def unchecked(context: RuleContext) -> Iterator[str]:

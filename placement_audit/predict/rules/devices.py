@@ -4,26 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from placement_audit.codes import Cause, Code
+from placement_audit.codes import Cause
 from placement_audit.graph.node import Node
 from placement_audit.predict.colocation import Problem, shortest_chain
-from placement_audit.predict.rules.context import (
-    RuleContext,
-    grouped,
-    kernel_notes,
-    label_of,
-    lacking,
-    listed,
-    op_types,
-    subject,
-    unique,
-    variables_among,
-    will_raise,
-)
+from placement_audit.predict.rules.context import RuleContext, label_of, listed, op_types, subject, variables_among
 from placement_audit.report.model import Finding, Suggestion
-from placement_audit.support.phrases import count, place
-
-COLOCATION_CONFLICT: Code = "colocation-conflict"
+from placement_audit.support.iterables import grouped, unique
+from placement_audit.support.phrases import count
 
 
 def check_colocation_conflict(context: RuleContext) -> Iterator[Finding]:
@@ -37,7 +24,7 @@ def _anchors(problem: Problem) -> list[Node]:
 
 
 def _finding(context: RuleContext, problems: list[Problem]) -> Finding:
-    first, trace, target = problems[0], context.trace, context.target
+    first, trace = problems[0], context.trace
     culprits = [node for problem in problems for node in problem.culprits]
     anchors = [found[0] for problem in problems if (found := _anchors(problem))]
     variables = unique(label_of(node) for node in variables_among(anchors))
@@ -51,36 +38,33 @@ def _finding(context: RuleContext, problems: list[Problem]) -> Finding:
     if not first.devices:
         cause = Cause("no-common-device")
         message = f"{listed(ops)} must share a device, and no device can run them all"
-        notes = [note for d in ("GPU", "CPU") for note in kernel_notes(target, lacking(culprits, d), d)]
+        notes = [note for d in ("GPU", "CPU") for note in context.kernel_notes(culprits, d)]
     else:
         device = first.devices[0]
         cause = Cause("pinned-group", (device,))
         held = count(len(variables), "variable") if len(variables) > 1 else variables[0] if variables else "ops"
         if variables and trace.optimizer and all(node.origin.phase == "optimizer" for node in culprits):
             message = f"{trace.optimizer} cannot update {held} on the {device}"
-            notes = kernel_notes(target, lacking(culprits, device), device)
-            if trace.compile_source and trace.compile_source != source:
-                notes.append(f"the optimizer is given to compile at {place(trace.compile_source)}")
+            notes = context.kernel_notes(culprits, device)
+            notes += context.compile_notes(source)
         else:
             message = f"{listed(ops)} must share the {device} with {held} pinned there, and cannot"
-            notes = kernel_notes(target, lacking(culprits, device), device, named=ops)
+            notes = context.kernel_notes(culprits, device, named=ops)
         if len(variables) > 1:
             notes.append(f"the variables are {listed(variables, 3)}")
 
     return context.finding(
-        COLOCATION_CONFLICT,
-        f"{message}, so {will_raise(trace)}",
+        "colocation-conflict",
+        f"{message}, {context.will_raise}",
         culprits,
         cause=cause,
         layers=layers,
         source=source,
-        notes=tuple(notes),
+        notes=notes,
         variables=variables,
         chain=tuple(node.full_name for node in chain),
     )
 
-
-DEVICE_MISMATCH: Code = "device-mismatch"
 
 _SAME_SCOPE = Suggestion(
     'build and compile the model under the same tf.device("CPU") as the step, or hide the GPU',
@@ -96,8 +80,8 @@ def check_device_mismatch(context: RuleContext) -> Iterator[Finding]:
 def _while_placing(context: RuleContext) -> Iterator[Finding]:
     problems = [p for p in context.placed.problems if p.cause in ("two-devices", "no-such-device")]
     for alike in grouped(problems, lambda problem: (problem.cause, frozenset(problem.devices))):
-        nodes = list(dict.fromkeys(node for problem in alike for node in problem.culprits))
-        variables = variables_among(dict.fromkeys(node for problem in alike for node in problem.members))
+        nodes = unique(node for problem in alike for node in problem.culprits)
+        variables = variables_among(node for problem in alike for node in problem.members)
         devices = tuple(sorted(alike[0].devices))
         notes = _where_they_are(variables)
         if alike[0].cause == "no-such-device":
@@ -107,7 +91,7 @@ def _while_placing(context: RuleContext) -> Iterator[Finding]:
         if not context.trace.soft_placement:
             notes.append("soft placement is off, so TensorFlow may not overrule a device scope")
         cause, labels = Cause(alike[0].cause, devices), tuple(map(label_of, variables))
-        yield context.finding(DEVICE_MISMATCH, message, nodes, cause=cause, notes=tuple(notes), variables=labels)
+        yield context.finding("device-mismatch", message, nodes, cause=cause, notes=notes, variables=labels)
 
 
 def _while_compiling(context: RuleContext) -> Iterator[Finding]:
@@ -121,16 +105,16 @@ def _while_compiling(context: RuleContext) -> Iterator[Finding]:
         if node.assigned != node.device and (node.device == "CPU" or context.target.has_xla)
     ]
     for alike in grouped(elsewhere, lambda pair: pair[1].device):
-        calls = list(dict.fromkeys(call for call, _ in alike if call))
+        calls = unique(call for call, _ in alike)
         variables = variables_among(node for _, node in alike)
         device, other = variables[0].device, variables[0].assigned
-        layers = tuple(dict.fromkeys(n.argument.layer for n in variables if n.argument and n.argument.layer))
+        layers = unique(node.variable.layer for node in variables if node.variable)
         what = "the step" if context.placed.is_compiled_whole else "a function"
         if calls and all(call.origin.phase == "optimizer" for call in calls):
             what = "the optimizer's update"
         yield context.finding(
-            DEVICE_MISMATCH,
-            f"XLA compiles {what} for the {device}, with variables on the {other}, so {will_raise(context.trace)}",
+            "device-mismatch",
+            f"XLA compiles {what} for the {device}, with variables on the {other}, {context.will_raise}",
             calls,
             cause=Cause("compiled-on-other-device", (device,)),
             layers=layers,
@@ -144,9 +128,6 @@ def _where_they_are(variables: list[Node]) -> list[str]:
     return [f"on the {same[0].assigned}: {listed(map(label_of, same), 3)}" for same in by_device]
 
 
-NO_GPU: Code = "no-gpu"
-
-
 def check_no_gpu(context: RuleContext) -> Iterator[Finding]:
     if context.trace.has_gpu:
         return
@@ -155,4 +136,4 @@ def check_no_gpu(context: RuleContext) -> Iterator[Finding]:
     else:
         cause = "absent"
         note = 'to predict a Mac from here, use target="metal"; if this machine has a GPU, run `placement-audit doctor`'
-    yield Finding(NO_GPU, "No GPU is visible, so every op runs on the CPU", notes=(note,), cause=Cause(cause))
+    yield Finding("no-gpu", "No GPU is visible, so every op runs on the CPU", notes=(note,), cause=Cause(cause))

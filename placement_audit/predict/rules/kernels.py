@@ -4,30 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from placement_audit.codes import Cause, Code
+from placement_audit.codes import Cause
 from placement_audit.graph.node import Node, Provenance
 from placement_audit.graph.op_facts import PLUMBING, needs_xla
 from placement_audit.predict.grappler import arithmetic, constant_folding
 from placement_audit.predict.inlining import must_compile
-from placement_audit.predict.rules.context import (
-    RuleContext,
-    grouped,
-    kernel_notes,
-    label_of,
-    lacking,
-    listed,
-    op_types,
-    part_of_step,
-    subject,
-    variables_among,
-    will_raise,
-)
+from placement_audit.predict.rules.context import RuleContext, label_of, listed, op_types, subject, variables_among
 from placement_audit.report import advice
 from placement_audit.report.model import Finding
-from placement_audit.support.phrases import place
+from placement_audit.support.iterables import grouped
 from placement_audit.targets.releases import FIRST_MACOS_WITH_BFLOAT16
-
-MISSING_KERNEL: Code = "missing-kernel"
 
 
 def check_missing_kernel(context: RuleContext) -> Iterator[Finding]:
@@ -41,8 +27,8 @@ def _while_placing(context: RuleContext) -> Iterator[Finding]:
     problems = [p for p in context.placed.problems if p.cause in ("no-kernel", "held-to-device") and not p.is_conflict]
     for alike in grouped(problems, lambda problem: (problem.devices, problem.culprits[0].origin.source)):
         nodes, devices = [node for problem in alike for node in problem.culprits], alike[0].devices
-        ops, where = op_types(nodes), part_of_step(context.trace, nodes)
-        notes = [note for d in devices for note in kernel_notes(target, lacking(nodes, d), d, named=ops)]
+        ops, where = op_types(nodes), context.part_of_step(nodes)
+        notes = [note for d in devices for note in context.kernel_notes(nodes, d, named=ops)]
         if context.placed.support(nodes[0].kind).ambiguous:
             cause = Cause("ambiguous-kernel")
             message = f"{subject(ops, 'has', 'have')} two kernels with an equal claim"
@@ -57,9 +43,7 @@ def _while_placing(context: RuleContext) -> Iterator[Finding]:
                 notes.append(f"it is in the body of {nodes[0].frame.function}, which runs whole on one device")
             elif not context.trace.soft_placement:
                 notes.append("soft placement is off, so TensorFlow may not choose another device")
-        yield context.finding(
-            MISSING_KERNEL, f"{message}, so {will_raise(context.trace)}", nodes, cause=cause, notes=tuple(notes)
-        )
+        yield context.finding("missing-kernel", f"{message}, {context.will_raise}", nodes, cause=cause, notes=notes)
 
 
 def _while_creating_variables(context: RuleContext) -> Iterator[Finding]:
@@ -70,7 +54,7 @@ def _while_creating_variables(context: RuleContext) -> Iterator[Finding]:
         dtype = nodes[0].argument.dtype if nodes[0].argument else ""
         if target.kernels.find("AssignVariableOp", "GPU", {"dtype": dtype}) is None:
             yield context.finding(
-                MISSING_KERNEL,
+                "missing-kernel",
                 f"A {dtype} variable cannot be created on the GPU",
                 nodes,
                 cause=Cause("variable-dtype", (dtype,)),
@@ -99,20 +83,18 @@ def _after_grappler(context: RuleContext) -> Iterator[Finding]:
     for alike in grouped(found, cause):
         (first, rewrite), nodes = alike[0], [node for node, _ in alike]
         yield context.finding(
-            MISSING_KERNEL,
+            "missing-kernel",
             f"TensorFlow turns {rewrite.pattern} into {first.op}, which cannot run on the {first.device}, "
-            f"so {will_raise(context.trace)}",
+            + context.will_raise,
             nodes,
             cause=Cause("grappler-rewrite", (first.op, rewrite.pass_name, rewrite.pattern, first.placed.op)),
             notes=(
-                *kernel_notes(context.target, [first.kind], first.device, named=(first.op,)),
+                *context.kernel_notes([first], first.device, named=(first.op,)),
                 f"Grappler does this after placement, so the log shows {first.placed.op} and looks right",
             ),
             suggestions=(advice.turn_off_pass(first.op, rewrite.pass_name),),
         )
 
-
-XLA_UNSUPPORTED: Code = "xla-unsupported"
 
 _IDLE = ("_Arg", "Const", "Identity", "NoOp", "ReadVariableOp")
 
@@ -122,9 +104,9 @@ def check_xla_unsupported(context: RuleContext) -> Iterator[Finding]:
         yield from _without_xla_kernel(context)
     elif context.placed.default_device == "GPU" and context.placed.is_compiled_whole:
         source = context.trace.compile_source or context.source_of(context.placed.nodes, ())
-        message = f"jit_compile is on, so {will_raise(context.trace)}"
+        message = f"jit_compile is on, {context.will_raise}"
         yield Finding(
-            XLA_UNSUPPORTED, message, source=source, notes=(_no_compiler(context),), cause=Cause("whole-step")
+            "xla-unsupported", message, source=source, notes=(_no_compiler(context),), cause=Cause("whole-step")
         )
     else:
         yield from _compiled_functions(context)
@@ -132,8 +114,8 @@ def check_xla_unsupported(context: RuleContext) -> Iterator[Finding]:
 
 
 def unchecked(context: RuleContext) -> Iterator[str]:
-    in_bfloat16 = (node for node in context.optimized.nodes if any(out.dtype == "bfloat16" for out in node.outputs))
-    if context.target.plugin and any(node.device == "GPU" for node in in_bfloat16):
+    dtypes_on_gpu = {out.dtype for node in context.optimized.nodes if node.device == "GPU" for out in node.outputs}
+    if context.target.plugin and "bfloat16" in dtypes_on_gpu:
         yield f"This step computes in bfloat16 on the GPU, which needs macOS {FIRST_MACOS_WITH_BFLOAT16} or later."
     if not context.target.has_xla:
         return
@@ -161,23 +143,22 @@ def _compiled_functions(context: RuleContext) -> Iterator[Finding]:
         notes = [_no_compiler(context)]
         if alike[0].origin.phase == "optimizer":
             cause, what = Cause("compiled-optimizer"), f"{trace.optimizer or 'The optimizer'}'s update"
-            if trace.compile_source and trace.compile_source != context.source_of(alike, ()):
-                notes.append(f"the optimizer is given to compile at {place(trace.compile_source)}")
+            notes += context.compile_notes(context.source_of(alike, ()))
         else:
             body = trace.functions[alike[0].kind.callees[0]].nodes
             inside = listed((node.kind.op for node in body if node.kind.op not in _IDLE), 3)
             cause, what = Cause("compiled-function"), f"A function around {inside or 'nothing'}"
-        message = f"{what} must be compiled with XLA, so {will_raise(trace)}"
-        yield context.finding(XLA_UNSUPPORTED, message, alike, cause=cause, notes=tuple(notes))
+        message = f"{what} must be compiled with XLA, {context.will_raise}"
+        yield context.finding("xla-unsupported", message, alike, cause=cause, notes=notes)
 
 
 def _ops_that_need_xla(context: RuleContext) -> Iterator[Finding]:
     nodes = [node for node in context.optimized.nodes if needs_xla(node.op) and node.device == "GPU"]
     for alike in grouped(nodes, _line_or_layer):
-        message = f"{subject(op_types(alike), 'runs', 'run')} only through XLA, so {will_raise(context.trace)}"
+        message = f"{subject(op_types(alike), 'runs', 'run')} only through XLA, {context.will_raise}"
         notes = _no_compiler(context), "jit_compile=False does not help: the op's own kernel calls the compiler"
         yield context.finding(
-            XLA_UNSUPPORTED, message, alike, cause=Cause("op-needs-xla", op_types(alike)), notes=notes
+            "xla-unsupported", message, alike, cause=Cause("op-needs-xla", op_types(alike)), notes=notes
         )
 
 
@@ -200,15 +181,12 @@ def _without_xla_kernel(context: RuleContext) -> Iterator[Finding]:
         message = f"{subject(op_types(alike), 'has', 'have')} no XLA kernel, in a function that XLA must compile"
         notes = ("without jit_compile, each op is placed on its own",)
         yield context.finding(
-            XLA_UNSUPPORTED, message, alike, cause=Cause("no-xla-kernel", op_types(alike)), notes=notes
+            "xla-unsupported", message, alike, cause=Cause("no-xla-kernel", op_types(alike)), notes=notes
         )
 
 
 def _line_or_layer(node: Node) -> str | None:
     return node.origin.source or node.origin.layer
-
-
-UNKNOWN_OP: Code = "unknown-op"
 
 
 def check_unknown_op(context: RuleContext) -> Iterator[Finding]:
@@ -221,8 +199,8 @@ def check_unknown_op(context: RuleContext) -> Iterator[Finding]:
         else:
             cause, message = "not-in-table", f"{op} is not in the kernel table of {target.name}"
             note = f"it is a custom op, or is newer than TensorFlow {target.tensorflow}; its device here is a guess"
-        yield context.finding(UNKNOWN_OP, message, nodes, cause=Cause(cause), notes=(note,))
+        yield context.finding("unknown-op", message, nodes, cause=Cause(cause), notes=(note,))
     compiled = any(body.compiled and body.nodes and body.nodes[0].device == "GPU" for body in context.placed.bodies)
     if compiled and target.has_xla and target.kernels.find("Identity", "XLA_GPU_JIT", {}) is None:
         message = f"XLA compiles part of the step, and {target.name} does not list what XLA supports"
-        yield Finding(UNKNOWN_OP, message, cause=Cause("no-xla-table"))
+        yield Finding("unknown-op", message, cause=Cause("no-xla-table"))

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from placement_audit.codes import Cause, Code
+from placement_audit.codes import Cause
 from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import MATRIX_PRODUCTS, is_fused_rnn
-from placement_audit.predict.liveness import nodes_by_recurrent_layer
-from placement_audit.predict.rules.context import RuleContext, grouped, listed, unique
+from placement_audit.predict.rules.context import RuleContext, listed
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.advice import HIDE_GPU
 from placement_audit.report.model import Finding, Suggestion
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.support.phrases import count, duration, place, size
-
-SLOW_RECURRENT: Code = "slow-recurrent"
 
 _BARE_CELLS = {"RNN(LSTMCell)": "LSTM", "RNN(GRUCell)": "GRU"}
 
@@ -38,7 +38,7 @@ def unchecked(context: RuleContext) -> Iterator[str]:
     """Keras 3 guards its fused kernel with an Assert on the mask."""
     guarded = [
         f'"{layer}"'
-        for layer, nodes in nodes_by_recurrent_layer(context.placed).items()
+        for layer, nodes in _nodes_by_recurrent_layer(context).items()
         if any(is_fused_rnn(node.op) for node in nodes) and any(node.op == "Assert" for node in nodes)
     ]
     if guarded and context.trace.keras == 3:
@@ -49,8 +49,22 @@ def unchecked(context: RuleContext) -> Iterator[str]:
         )
 
 
+def _nodes_by_recurrent_layer(context: RuleContext) -> dict[str, list[Node]]:
+    trace = context.trace
+    owners: dict[str | None, str] = {layer: layer for layer in trace.recurrent}
+    # The cell of a subclass has a label of its own, which comes next.
+    for layer, following in itertools.pairwise(trace.layers):
+        if layer.name in trace.recurrent and following.kind.endswith("Cell"):
+            owners[following.name] = layer.name
+    found: dict[str, list[Node]] = defaultdict(list)
+    for node in context.placed.nodes if owners else ():
+        if node.origin.layer in owners and node.origin.phase != "optimizer":
+            found[owners[node.origin.layer]].append(node)
+    return found
+
+
 def _slow_layers(context: RuleContext) -> Iterator[_SlowLayer]:
-    for layer, nodes in nodes_by_recurrent_layer(context.placed).items():
+    for layer, nodes in _nodes_by_recurrent_layer(context).items():
         product = next((node for node in nodes if node.op in MATRIX_PRODUCTS and node.device == "GPU"), None)
         fused_op = product and _fused_op(context, product.outputs[0].dtype)
         has_fused_kernel, obstacles, _ = context.trace.recurrent[layer]
@@ -102,7 +116,7 @@ def _finding(context: RuleContext, layers: list[_SlowLayer], message: str, notes
     source = sources[0] if sources else context.source_of((), names)
     cause = layers[0].cause
     return context.finding(
-        SLOW_RECURRENT, message, (), cause=cause, layers=names, source=source, notes=tuple(notes), **fields
+        "slow-recurrent", message, (), cause=cause, layers=names, source=source, notes=notes, **fields
     )
 
 
@@ -124,13 +138,11 @@ def _work(context: RuleContext, layers: list[_SlowLayer]) -> str:
 
 def _crossings(context: RuleContext, layers: list[_SlowLayer]) -> Iterator[str]:
     looped = [n for layer in layers for n in layer.nodes if n.frame.in_loop and context.roles[n] != "plumbing"]
-    crossings = [crossing for crossing in context.cost.crossings_of(looped) if crossing.tensor.shape != ()]
+    crossings = [crossing for crossing in context.cost.crossings_of(looped) if not crossing.is_scalar]
     if crossings:
         total = size(sum(crossing.bytes for crossing in crossings))
         yield f"each time step makes {count(len(crossings), 'crossing')} between CPU and GPU, about {total} in all"
 
-
-SMALL_WORKLOAD: Code = "small-workload"
 
 # The estimates are rough, so the CPU must win clearly.
 MIN_SLOWDOWN = 1.5
@@ -153,13 +165,8 @@ def check_small_workload(context: RuleContext) -> Iterator[Finding]:
     needed = _batch_size_to_break_even(cost, on_gpu - on_cpu, batch_size)
     larger = f"the GPU would catch up at a batch of about {needed:,}; " if needed else ""
     notes = estimate, f"{larger}`placement-audit compare` times both for real"
-    yield Finding(
-        SMALL_WORKLOAD,
-        f"{at} step may well run faster on the CPU",
-        notes=notes,
-        cause=Cause("launch-bound"),
-        suggestions=(HIDE_GPU,),
-    )
+    message = f"{at} step may well run faster on the CPU"
+    yield Finding("small-workload", message, notes=notes, cause=Cause("launch-bound"), suggestions=(HIDE_GPU,))
 
 
 def _can_be_estimated(context: RuleContext) -> bool:

@@ -27,7 +27,7 @@ from placement_audit.fixes.eager_edits import EagerCode
 from placement_audit.fixes.shipping import report_as_loaded
 from placement_audit.graph.trace import Step, Trace
 from placement_audit.predict import pipeline
-from placement_audit.predict.rules.context import RuleContext, unique
+from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.defects import across_steps
 from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.program.guards.tensorflow_files import WRITING_OPS
@@ -37,6 +37,7 @@ from placement_audit.report.model import Finding, Report, Suggestion
 from placement_audit.rewrites.proposal import literal
 from placement_audit.support import phrases
 from placement_audit.support.garbage_collection import collector_paused
+from placement_audit.support.iterables import unique
 from placement_audit.targets import Target, resolve
 from placement_audit.tracing import op_provenance
 from placement_audit.tracing.emulation import as_this_machine, emulate_in_all_threads
