@@ -11,13 +11,14 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from placement_audit.compat.errors import private_imports
-from placement_audit.compat.patch import patched
+from placement_audit.compat.patch import Patch, patched
 from placement_audit.compat.tensorflow import context, func_graph, ops, tf
 from placement_audit.compat.types import Graph, Operation, Proto, Tensor
 from placement_audit.graph.trace import Phase
 
 with private_imports():
     from tensorflow.python.eager import execute, record
+    from tensorflow.python.framework import auto_control_deps, op_def_library
     from tensorflow.python.util import tf_stack
 
 FrameKind = Literal["function", "layer", "operation", "tape gradient", "graph gradient", "update"]
@@ -85,20 +86,15 @@ def watching_ops(
     created: Callable[..., None], taping_op: Callable[..., None], taping_function: Callable[..., None]
 ) -> Iterator[None]:
     """Patch, for this thread, the making of an op and the recording of an op or a function on a gradient tape."""
-    no_stack = tf_stack.extract_stack()
     with (
         patched(ops.Graph, "_create_op_helper", created),
         patched(execute, "record_gradient", taping_op),
         patched(record, "record_operation", taping_function),
         patched(record, "record_operation_backprop_only", taping_function),
-        # TensorFlow's own stack for each op serves run-time errors alone, and these graphs never run.
-        patched(tf_stack, "extract_stack", lambda original, *args, **kwargs: no_stack),
+        without_stacks(),
     ):
         yield
 
-
-with private_imports():
-    from tensorflow.python.framework import auto_control_deps, op_def_library
 
 _HANDLE_DTYPES = {tf.resource, tf.variant}  # a dataset is a variant, and leads to resources
 
@@ -111,6 +107,12 @@ def without_needless_work() -> Iterator[None]:
         patched(auto_control_deps, "_get_resource_inputs", _resource_inputs),
     ):
         yield
+
+
+def without_stacks() -> Patch:
+    """For a graph that never runs: TensorFlow's own stack for each op serves run-time errors alone."""
+    no_stack = tf_stack.extract_stack()
+    return patched(tf_stack, "extract_stack", lambda original, *args, **kwargs: no_stack)
 
 
 def _as_default(original: Callable[[Graph], object], graph: Graph) -> object:
@@ -134,9 +136,6 @@ def _resource_inputs(original: Callable[[Operation], Iterable[object]], op: Oper
 #
 # Most of the time of a trace goes on dispatch, conversions and checks in Python, which a replay skips. The new ops get
 # the names that running the code would give them.
-
-with private_imports():
-    from tensorflow.python.eager import record
 
 
 class _RecordedOp(NamedTuple):

@@ -16,6 +16,11 @@ from placement_audit.compat.tf_functions import ConcreteFunction
 from placement_audit.compat.types import Graph, Proto
 from placement_audit.graph.trace import Shape
 
+with private_imports():
+    from tensorflow.python.framework import op_def_registry
+
+__all__ = ["FunctionDef", "NodeDef"]
+
 
 def before_each_concrete_call(listener: Callable[[Any], None]) -> None:
     """For the rest of the process, tell `listener` of each concrete function that eager code is about to run."""
@@ -49,10 +54,13 @@ def function_def(name: str, function: Any = None) -> Proto:
     return getattr(function, "cached_definition", None) or function.definition
 
 
-with private_imports():
-    from tensorflow.python.framework import op_def_registry
+def interface_of(definition: Proto) -> str:
+    """Its `api_implements`, if any. Grappler swaps a function for another of that interface which suits the device."""
+    return str(definition.attr["api_implements"].s.decode()) if "api_implements" in definition.attr else ""
 
-__all__ = ["FunctionDef", "NodeDef"]
+
+def must_compile(definition: Proto) -> bool:
+    return "_XlaMustCompile" in definition.attr and bool(definition.attr["_XlaMustCompile"].b)
 
 
 def op_def(op_type: str) -> Any:
@@ -94,7 +102,8 @@ ATTR_READERS: Mapping[str, Callable[[Any], Any]] = {
 
 
 @functools.cache
-def _attr_readers(op_type: str) -> tuple[tuple[str, Callable[[Any], Any], Any], ...]:
+def attr_readers(op_type: str) -> tuple[tuple[str, Callable[[Any], Any], Any], ...]:
+    """The name, the reader and the default of each of the op's attrs that can be read."""
     attrs = (attr for attr in getattr(op_def(op_type), "attr", ()) if attr.type in ATTR_READERS)
     return tuple((attr.name, ATTR_READERS[attr.type], ATTR_READERS[attr.type](attr.default_value)) for attr in attrs)
 
@@ -102,7 +111,7 @@ def _attr_readers(op_type: str) -> tuple[tuple[str, Callable[[Any], Any], Any], 
 def attrs_of(node: Any) -> dict[str, Any]:
     """A NodeDef's attrs as Python values. A loaded function leaves out defaults, so they are filled in."""
     given = node.attr
-    return {name: read(given[name]) if name in given else default for name, read, default in _attr_readers(node.op)}
+    return {name: read(given[name]) if name in given else default for name, read, default in attr_readers(node.op)}
 
 
 def argument_dtypes(arguments: Iterable[Any], attrs: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
@@ -131,6 +140,15 @@ def named_functions(node: Any) -> list[Any]:
     """The `NameAttrList` of each function that a NodeDef's attrs name."""
     values = (node.attr[name] for name in function_attrs(node.op))
     return [function for value in values for function in ([value.func] if value.HasField("func") else value.list.func)]
+
+
+def callees(node: Any) -> list[str]:
+    """The functions that a NodeDef runs."""
+    return [function.name for function in named_functions(node)] if op_def(node.op) else [node.op]
+
+
+def is_stateful(node: Any) -> bool:
+    return bool(getattr(op_def(node.op), "is_stateful", True))
 
 
 def shape_of(tensor: Any) -> Shape:

@@ -166,6 +166,6 @@ def spec_of_one_replica(spec: object) -> object:
 def declared_batch_size(dataset: object) -> int | None:
     while dataset is not None:
         if (size := getattr(dataset, "_batch_size", None)) is not None:
-            return int(size) if tf.get_static_value(size) is not None else None
+            return None if (known := tf.get_static_value(size)) is None else int(known)
         dataset = getattr(dataset, "_input_dataset", None)
     return None

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from placement_audit.compat import graphs
 from placement_audit.compat.errors import private_imports
-from placement_audit.compat.graphs import shape_of
+from placement_audit.compat.frames import callers
+from placement_audit.compat.graphs import interface_of, shape_of
+from placement_audit.compat.objects import declared_batch_size
 from placement_audit.compat.patch import Patch, patch
 from placement_audit.compat.tensorflow import context, tf
 from placement_audit.compat.types import Graph, Proto
@@ -19,6 +21,9 @@ from placement_audit.graph.trace import Shape
 with private_imports():
     from tensorflow.python.client import session
 
+ShapeLookup = Callable[[str], Sequence[Shape] | None]  # by the name of a node or argument, those of its outputs
+
+_CALLING_FILE = "atomic_function.py"
 _RENAMED = re.compile(r"_\d+$")  # what a node gets when an argument has taken its name
 _interfaces: dict[str, str] = {}  # by function: its `api_implements`, if any
 
@@ -65,42 +70,25 @@ def remove_function(name: str) -> None:
 
 def graph_being_called(name: bytes) -> Any:
     """The Python graph of a function that this thread is about to run, or None. Only it has the static shapes."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_filename.endswith("atomic_function.py"):
-            function = frame.f_locals.get("self")
-            if getattr(function, "name", None) == name:
-                return getattr(function, "graph", None)
-        frame = frame.f_back
-    return None
+    called = (frame.f_locals.get("self") for frame in callers() if frame.f_code.co_filename.endswith(_CALLING_FILE))
+    return next((getattr(each, "graph", None) for each in called if getattr(each, "name", None) == name), None)
 
 
 def batch_size_being_fed() -> int | None:
     """Of the `fit`, `evaluate` or `predict` that this thread is in, if its data tells. A step sees only an iterator."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in callers():
         if frame.f_code.co_name in ("fit", "evaluate", "predict"):
             keras3, keras2 = frame.f_locals.get("epoch_iterator"), frame.f_locals.get("data_handler")
             if adapter := getattr(keras3, "data_adapter", None) or getattr(keras2, "_adapter", None):
-                return _batch_size_of(getattr(adapter, "_dataset", None)) if _is_of_dataset(adapter) else _own(adapter)
-        frame = frame.f_back
+                return _batch_size_of(adapter)
     return None
 
 
-def _is_of_dataset(adapter: object) -> bool:
-    return type(adapter).__name__ in ("TFDatasetAdapter", "DatasetAdapter")
-
-
-def _own(adapter: Any) -> int | None:
+def _batch_size_of(adapter: Any) -> int | None:
+    if type(adapter).__name__ in ("TFDatasetAdapter", "DatasetAdapter"):
+        return declared_batch_size(getattr(adapter, "_dataset", None))
     size = adapter.batch_size() if callable(adapter.batch_size) else adapter.batch_size
     return size if isinstance(size, int) else None
-
-
-def _batch_size_of(dataset: Any) -> int | None:
-    while dataset is not None and not hasattr(dataset, "_batch_size"):
-        dataset = getattr(dataset, "_input_dataset", None)
-    size = None if dataset is None else tf.get_static_value(dataset._batch_size)
-    return None if size is None else int(size)
 
 
 def before_sessions(made: Callable[[Proto], Proto], extended: Callable[[Any, Proto], None]) -> list[Patch]:
@@ -119,74 +107,69 @@ def before_sessions(made: Callable[[Proto], Proto], extended: Callable[[Any, Pro
     return [patch(session.BaseSession, "__init__", make), patch(session.BaseSession, "_extend_graph", extend)]
 
 
-def name_in_graph(graph: Graph, node: str) -> str:
-    """The name in the Python graph of a FunctionDef's node."""
-    return node if graph is None or _operation(graph, node) is not None else _RENAMED.sub("", node)
-
-
-def _operation(graph: Graph, name: str) -> Any:
-    try:
-        return graph.get_operation_by_name(name)
-    except (KeyError, IndexError, ValueError):
-        return None
-
-
-def graph_shapes(definition: Any, graph: Any) -> Callable[[str], Sequence[Shape] | None]:
-    """A way to look up the static shapes of the outputs of a FunctionDef's node or argument."""
+def operation_of(graph: Graph | None, node: str) -> Any:
+    """The op in the Python graph that a FunctionDef's node was made from, or None."""
     if graph is None:
-        return lambda name: None
-    arguments = dict(zip((argument.name for argument in definition.signature.input_arg), graph.inputs, strict=False))
-
-    @functools.cache
-    def shapes(name: str) -> Sequence[Shape] | None:
-        if name in arguments:
-            return [shape_of(arguments[name])]
-        operation = _operation(graph, name) or _operation(graph, _RENAMED.sub("", name))
-        return None if operation is None else [shape_of(tensor) for tensor in operation.outputs]
-
-    return shapes
+        return None
+    with contextlib.suppress(KeyError, IndexError, ValueError):
+        return graph.get_operation_by_name(node)
+    with contextlib.suppress(KeyError, IndexError, ValueError):
+        return graph.get_operation_by_name(_RENAMED.sub("", node))
+    return None
 
 
-class RuntimeLibrary:
-    """A registered function with its Python graph, if that is known, and everything that it calls."""
+class TracedFunction(NamedTuple):
+    definition: Proto
+    shapes: ShapeLookup
+    owner: object = None  # the runtime keeps the function for as long as this lives
 
-    def __init__(self, entry: str, graph: Graph) -> None:
-        self._functions = {} if graph is None else dict(graphs.functions_under(graph))
-        self._graphs = {entry: graph}
-        self._definitions: dict[str, Any] = {}
-        self._shapes: dict[str, Callable[[str], Sequence[Shape] | None]] = {}
+    @classmethod
+    def of(cls, definition: Proto, graph: Graph | None) -> TracedFunction:
+        names = (argument.name for argument in definition.signature.input_arg)
+        arguments = dict(zip(names, graph.inputs if graph else (), strict=False))
 
-    def has(self, function: str) -> bool:
-        return function in self._functions or (bool(function) and context.context().has_function(function))
+        @functools.cache
+        def shapes(name: str) -> Sequence[Shape] | None:
+            if name in arguments:
+                return [shape_of(arguments[name])]
+            operation = operation_of(graph, name)
+            return operation and [shape_of(tensor) for tensor in operation.outputs]
 
-    def holds(self, function: str) -> bool:
-        """Whether the function is one that the entry's graph holds."""
-        return function in self._functions
+        return cls(definition, shapes)
 
-    def definition(self, function: str) -> Any:
-        if function not in self._definitions:
-            self._definitions[function] = graphs.function_def(function, self._functions.get(function))
-        return self._definitions[function]
 
-    def shapes(self, function: str, node: str) -> Sequence[Shape] | None:
-        if function not in self._shapes:
-            graph = self._graphs.get(function) or getattr(self._functions.get(function), "graph", None)
-            self._shapes[function] = graph_shapes(self.definition(function), graph)
-        return self._shapes[function](node)
+class Library(dict[str, TracedFunction]):
+    """Functions by name."""
+
+    def owned(self) -> dict[str, TracedFunction]:
+        """Those that stay in the runtime only while they are held."""
+        return {name: function for name, function in self.items() if function.owner}
+
+    def implementations(self, interface: str) -> Sequence[str]:
+        """The functions with this `api_implements`."""
+        return sorted(name for name, each in self.items() if interface_of(each.definition) == interface)
+
+
+class RuntimeLibrary(Library):
+    """Every registered function, read when it is first asked for. Those that the entry's graph holds have shapes."""
+
+    def __init__(self, entry: str, graph: Graph | None) -> None:
+        self.held = dict(graphs.functions_under(graph)) if graph else {}
+        self.graphs = {entry: graph} | {name: getattr(each, "graph", None) for name, each in self.held.items()}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.held or bool(name and context.context().has_function(name))
+
+    def __missing__(self, name: str) -> TracedFunction:
+        definition = graphs.function_def(name, self.held.get(name))
+        return self.setdefault(name, TracedFunction.of(definition, self.graphs.get(name)))
 
     def implementations(self, interface: str) -> Sequence[str]:
         """Grappler looks through all of the runtime's functions, so this does too."""
         names = context.context().list_function_names()
         for name in _interfaces.keys() - names:
             _interfaces.pop(name, None)
-        _read_interfaces(names - _interfaces.keys())
+        for name in names - _interfaces.keys():
+            with contextlib.suppress(tf.errors.NotFoundError):  # freed meanwhile
+                _interfaces[name] = interface_of(graphs.function_def(name))
         return sorted(name for name in names if _interfaces.get(name) == interface)
-
-
-def _read_interfaces(names: Iterable[str]) -> None:
-    for name in names:
-        try:
-            attrs = graphs.function_def(name).attr
-        except tf.errors.NotFoundError:  # freed meanwhile
-            continue
-        _interfaces[name] = attrs["api_implements"].s.decode() if "api_implements" in attrs else ""

@@ -13,8 +13,9 @@ from placement_audit.compat.graphs import shape_of
 from placement_audit.compat.keras import keras_of
 from placement_audit.compat.layers import LayerIndex
 from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, obstacles_to_fusing
+from placement_audit.compat.runtime_functions import operation_of
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import ConcreteFunction, Graph, Model, compile_record
+from placement_audit.compat.types import ConcreteFunction, Graph, Model, Operation, compile_record
 from placement_audit.compat.variables import (
     handle_of,
     is_variable,
@@ -109,7 +110,10 @@ def _origins(
     def origin(name: str) -> Origin:
         seen = provenance.get(name)
         if seen is None:
-            return Origin(source=_line_in_traceback(graph, name))
+            operation = operation_of(graph, name)
+            seen = operation and provenance.get(operation.name)
+            if seen is None:
+                return Origin(source=_line_in_traceback(operation))
         if seen.variable is not None:
             label = owners.get(id(handle_of(seen.variable)))
             return Origin(label, (label and sources[label]) or seen.inner_source, seen.phase)
@@ -120,13 +124,9 @@ def _origins(
     return origin
 
 
-def _line_in_traceback(graph: Graph, name: str) -> str | None:
+def _line_in_traceback(operation: Operation | None) -> str | None:
     """For a function that was traced before the audit."""
-    try:
-        frames = list(graph.get_operation_by_name(name).traceback or ())
-    except (AttributeError, KeyError):
-        return None
-    own = [frame for frame in frames if owner_of(frame.filename) == "user"]
+    own = [frame for frame in getattr(operation, "traceback", None) or () if owner_of(frame.filename) == "user"]
     return location(own[-1].filename, own[-1].lineno) if own else None
 
 

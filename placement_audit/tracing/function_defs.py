@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from tensorflow.core.framework import full_type_pb2
 
 from placement_audit.compat import graphs
-from placement_audit.compat.graphs import ATTR_READERS, argument_dtypes, dtype_name
-from placement_audit.compat.runtime_functions import graph_shapes, name_in_graph
+from placement_audit.compat.graphs import argument_dtypes, dtype_name
+from placement_audit.compat.runtime_functions import Library, RuntimeLibrary, ShapeLookup, TracedFunction
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import ConcreteFunction
 from placement_audit.graph.op_facts import PLANNED
-from placement_audit.graph.trace import BodyNode, Function, OpSpec, Origin, Shape, TensorType
+from placement_audit.graph.trace import BodyNode, Function, OpSpec, Origin, TensorType
 
-OriginLookup = Callable[[Any], Callable[[str], Origin]]  # graph -> op name -> origin
-ShapeLookup = Callable[[str], Sequence[Shape] | None]  # the name of a node or argument -> the shapes of its outputs
+OriginLookup = Callable[[Any], Callable[[str], Origin]]  # graph -> node name -> origin
 
 _MARKERS = ("_XlaMustCompile", "_lower_using_switch_merge", "_kernel", PLANNED)
 _FUNCTION_ATTRS = (
@@ -32,57 +33,45 @@ _IRRELEVANT = {
 _HOST_ONLY = {full_type_pb2.TFT_DATASET, full_type_pb2.TFT_MUTEX_LOCK, full_type_pb2.TFT_STRING}
 
 
-class _Signature(NamedTuple):
-    op_def: Any
-    attrs: tuple[tuple[str, Callable[[Any], Any], Any], ...]  # name, reader, default
-    output_args: tuple[str, ...]
-
-
 def read_functions(concrete: ConcreteFunction, origins: OriginLookup) -> tuple[str, dict[str, Function]]:
     """The name of a concrete function, and by name every function that it can reach."""
-    entry = concrete.function_def
-    library = dict(graphs.functions_under(concrete.graph))
+    entry = concrete.function_def.signature.name
+    library = RuntimeLibrary(entry, concrete.graph)
+    library[entry] = TracedFunction.of(concrete.function_def, concrete.graph)
     reader = FunctionReader(library)
 
-    def read(definition: Any, graph: Any) -> Function:
-        origin_of = origins(graph)
-        shapes = graph_shapes(definition, graph)
-        return reader.read(definition, shapes, lambda name: origin_of(name_in_graph(graph, name)))
+    def read(name: str) -> Function:
+        graph = library.graphs.get(name)
+        return reader.read(library[name].definition, library[name].shapes, origins(graph))
 
-    functions = {entry.signature.name: read(entry, concrete.graph)}
-    pending = list(functions.values())
+    @functools.cache
+    def implementations(interface: str) -> list[str]:
+        return [name for name in library.held if graphs.interface_of(library[name].definition) == interface]
+
+    return entry, reachable([entry], read, implementations)
+
+
+def reachable(
+    roots: Iterable[str], read: Callable[[str], Function], implementations: Callable[[str], Iterable[str]]
+) -> dict[str, Function]:
+    """These functions, all that they call, and the other implementations that Grappler may swap in for any."""
+    functions: dict[str, Function] = {}
+    pending = collections.deque(roots)
     while pending:
-        function = pending.pop()
-        names = {name for kind in {node.kind for node in function.nodes} for name in kind.callees}
-        for name in sorted(names.union(reader.alternatives(function)) - functions.keys()):
-            functions[name] = read(reader.definition(name), getattr(library.get(name), "graph", None))
-            pending.append(functions[name])
-    return entry.signature.name, functions
+        if (name := pending.popleft()) not in functions:
+            function = functions[name] = read(name)
+            pending += sorted({callee for kind in {node.kind for node in function.nodes} for callee in kind.callees})
+            if "api_implements" in function.attrs:
+                pending += implementations(function.attrs["api_implements"])
+    return functions
 
 
 class FunctionReader:
-    """`library` has the functions that may be called, by name: TensorFlow's, or anything with a `definition`."""
+    """Equal nodes share one `OpSpec` among all the functions that one reader reads."""
 
-    def __init__(self, library: Mapping[str, Any]) -> None:
+    def __init__(self, library: Library) -> None:
         self._library = library
-        self._signatures: dict[str, _Signature] = {}
         self._kinds: dict[tuple[Any, ...], tuple[OpSpec, dict[str, int], tuple[str, ...]]] = {}
-        self._interfaces: dict[str, list[str]] | None = None
-
-    def definition(self, name: str) -> Any:
-        return graphs.function_def(name, self._library.get(name))
-
-    def alternatives(self, function: Function) -> list[str]:
-        """The other implementations of the function's interface, one of which Grappler may swap in."""
-        if "api_implements" not in function.attrs:
-            return []
-        if self._interfaces is None:
-            self._interfaces = {}
-            for name in self._library:
-                attrs = self.definition(name).attr
-                if "api_implements" in attrs:
-                    self._interfaces.setdefault(attrs["api_implements"].s.decode(), []).append(name)
-        return self._interfaces.get(function.attrs["api_implements"], [])
 
     def read(self, definition: Any, shapes_of: ShapeLookup, origin_of: Callable[[str], Origin]) -> Function:
         nodes = list(self._arguments(definition, shapes_of))
@@ -139,28 +128,24 @@ class FunctionReader:
     def _kind(self, node_def: Any) -> tuple[OpSpec, dict[str, int], tuple[str, ...]]:
         """The node's kind, where each output argument starts, and the dtypes of its outputs."""
         op, given = node_def.op, node_def.attr
-        signature = self._signatures.get(op) or self._signatures.setdefault(op, self._signature(op))
-        values = [(name, read(given[name]) if name in given else default) for name, read, default in signature.attrs]
+        values = [(name, read(given[name]) if name in given else default) for name, read, default in _readers(op)]
         values += [(name, _marker(given[name])) for name in _MARKERS if name in given]
         if op == "Const":
             values += [("value", number) for number in _sole_number(given["value"].tensor)]
         host_only = node_def.HasField("experimental_type") and _is_host_only(node_def.experimental_type)
         key = (op, host_only, *values)
         if key not in self._kinds:
-            attrs = dict(values)
-            callees = (op,) if op in self._library else tuple(_callees(signature.op_def, attrs))
-            kind = OpSpec(op, attrs, signature.output_args, signature.op_def.is_stateful, callees, host_only)
-            self._kinds[key] = kind, *_outputs(signature.op_def, attrs)
+            attrs, signature = dict(values), graphs.op_def(op) or self._library[op].definition.signature
+            outputs = tuple(output.name for output in signature.output_arg)
+            callees = tuple(filter(None, graphs.callees(node_def)))
+            kind = OpSpec(op, attrs, outputs, signature.is_stateful, callees, host_only)
+            self._kinds[key] = kind, *_outputs(signature, attrs)
         return self._kinds[key]
 
-    def _signature(self, op: str) -> _Signature:
-        op_def = graphs.op_def(op) or self.definition(op).signature
-        attrs = tuple(
-            (attr.name, ATTR_READERS[attr.type], ATTR_READERS[attr.type](attr.default_value))
-            for attr in op_def.attr
-            if attr.type in ATTR_READERS and attr.name not in _IRRELEVANT
-        )
-        return _Signature(op_def, attrs, tuple(output.name for output in op_def.output_arg))
+
+@functools.cache
+def _readers(op: str) -> list[tuple[str, Callable[[Any], Any], Any]]:
+    return [reader for reader in graphs.attr_readers(op) if reader[0] not in _IRRELEVANT]
 
 
 def _marker(value: Any) -> Any:
@@ -184,14 +169,6 @@ def _colocated_with(attrs: Any) -> tuple[str, ...]:
     if "_class" not in attrs:
         return ()
     return tuple(entry[5:].decode() for entry in attrs["_class"].list.s if entry.startswith(b"loc:@"))
-
-
-def _callees(op_def: Any, attrs: Mapping[str, Any]) -> Iterator[str]:
-    for attr in op_def.attr:
-        if attr.type == "func" and attrs[attr.name]:
-            yield attrs[attr.name]
-        elif attr.type == "list(func)":
-            yield from attrs[attr.name]
 
 
 def _outputs(op_def: Any, attrs: Mapping[str, Any]) -> tuple[dict[str, int], tuple[str, ...]]:

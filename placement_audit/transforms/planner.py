@@ -111,12 +111,13 @@ def wins(new: Price, old: Price, rates: Rates) -> bool:
 def plan(graph: PricedGraph, rates: Rates, launches_saved: float = 0) -> Plan:
     """The cheapest plan that `wins` over the plain function, which had `launches_saved` more than `graph` has."""
     before = total([graph.price({}), Price(launches_saved)])
-    best = _winning(graph, before, rates) or _plan_of(graph, before, _sure_parts(graph, rates))
+    cuts, same_cuts = itertools.tee(_cuts(graph, rates))
+    best = _winning(graph, before, rates, cuts) or _plan_of(graph, before, _sure_parts(graph, rates, list(same_cuts)))
     replaceable = {name: options for name, options in graph.ops.items() if options.replaced is not None}
     if all(name in best.choices for name in replaceable):
         return best
     forced = {name: options._replace(on_cpu=None) for name, options in replaceable.items()}
-    without_fallbacks = _winning(graph, before, rates, PricedGraph({**graph.ops, **forced}, graph.links))
+    without_fallbacks = _winning(graph, before, rates, _cuts(PricedGraph({**graph.ops, **forced}, graph.links), rates))
     if without_fallbacks and without_fallbacks.after.at(rates) <= _TIE * best.after.at(rates):
         return without_fallbacks
     return best
@@ -132,14 +133,13 @@ def _cuts(graph: PricedGraph, rates: Rates) -> Iterator[Choices]:
     yield _cheapest(graph, Rates(rates.launch / 2, rates.crossing * 2))
 
 
-def _winning(graph: PricedGraph, before: Price, rates: Rates, narrowed: PricedGraph | None = None) -> Plan | None:
-    plans = (_plan_of(graph, before, choices) for choices in _cuts(narrowed or graph, rates))
+def _winning(graph: PricedGraph, before: Price, rates: Rates, cuts: Iterable[Choices]) -> Plan | None:
+    plans = (_plan_of(graph, before, choices) for choices in cuts)
     return next((each for each in plans if not each.choices or wins(each.after, before, rates)), None)
 
 
-def _sure_parts(graph: PricedGraph, rates: Rates) -> Choices:
+def _sure_parts(graph: PricedGraph, rates: Rates, cuts: Sequence[Choices]) -> Choices:
     """The departures that each win on their own."""
-    cuts = list(_cuts(graph, rates))
     choices: dict[str, Choice] = {}
     for region in _regions(graph, {name for cut in cuts for name in cut}):
         before = region.price({})
@@ -235,7 +235,7 @@ class _Network:
         flow.add_weighted_edges_from(((*edge, capacity) for edge, capacity in capacities.items()), "capacity")
         if CPU not in flow or GPU not in flow:
             return {name for name in flow if isinstance(name, str) and GPU not in flow}
-        _, (_, side) = networkx.minimum_cut(flow, GPU, CPU, flow_func=boykov_kolmogorov)
+        _, side = boykov_kolmogorov(flow, GPU, CPU).graph["trees"]  # the second has all that can still reach the CPU
         return {name for name in side if isinstance(name, str)}
 
 

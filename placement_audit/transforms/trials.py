@@ -108,10 +108,7 @@ class Trial:
         reasons = [change.reason for change in result.changes if change.rewrite == self.record.name]
         if None not in reasons:
             raise Refusal(reasons[0]) if reasons else NotNeeded("the target runs this case as it is")
-        for function, body in result.bodies.items():
-            runtime_functions.add_function(body.definition)
-            stack.callback(runtime_functions.remove_function, function)
-        stack.callback(result.libraries.clear)
+        stack.enter_context(result.register())
         return result.entry.encode()
 
     def mismatch(self, got: Results, expected: Results) -> str | None:

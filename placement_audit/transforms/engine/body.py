@@ -6,77 +6,59 @@ A tensor goes by its reference in the FunctionDef: "x" for an argument, "node:ou
 from __future__ import annotations
 
 import functools
+import graphlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from placement_audit.compat.graphs import FunctionDef, NodeDef, argument_dtypes, attrs_of, dtype_name, op_def
+from placement_audit.compat.graphs import (
+    FunctionDef,
+    NodeDef,
+    argument_dtypes,
+    attrs_of,
+    callees,
+    dtype_name,
+    function_attrs,
+    is_stateful,
+    op_def,
+)
+from placement_audit.compat.runtime_functions import Library
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
 from placement_audit.graph.devices import parse_device
 from placement_audit.graph.op_facts import CALLS, SHAPE_READERS
-from placement_audit.graph.trace import Shape
+from placement_audit.graph.sizes import byte_size, is_static
+from placement_audit.graph.trace import Shape, TensorType
 from placement_audit.targets import Target
 from placement_audit.transforms.engine import constants
 from placement_audit.transforms.op import Op, Operand
 
+_MAX_DEPTH = 100  # of the search for a constant, which is recursive
+_MAX_FOLDED_BYTES = 100 * 1024  # Grappler's limit
 
-def _redirect(definition: Proto, redirected: Mapping[str, str], readers: Iterable[Proto]) -> None:
-    def final(reference: str) -> str:
-        while reference in redirected:
-            reference = redirected[reference]
-        return reference
-
-    for node in readers:
-        if not redirected.keys().isdisjoint(node.input):
-            node.input[:] = list(map(final, node.input))
-    for name, reference in list(definition.ret.items()):
-        definition.ret[name] = final(reference)
-    for name, node_name in list(definition.control_ret.items()):
-        definition.control_ret[name] = final(f"^{node_name}")[1:]
+Shapes = Sequence[Shape] | None  # of a node's outputs
 
 
-def prune(definition: Proto, nodes: Mapping[str, Any], removed: set[str], candidates: list[str]) -> None:
+def node_name(reference: str) -> str:
+    """The node or argument behind a tensor or a control edge."""
+    return reference.lstrip("^").partition(":")[0]
+
+
+def _prune(definition: Proto, nodes: Mapping[str, Any], removed: set[str], candidates: list[str]) -> None:
     """Delete `removed`; then, of `candidates` and of the nodes that fed a deleted one, those that nothing needs."""
-
-    def names(references: Iterable[str]) -> list[str]:
-        return [reference.lstrip("^").partition(":")[0] for reference in references]
-
-    uses: dict[str, int] = defaultdict(int)
     kept = (reference for name, node in nodes.items() if name not in removed for reference in node.input)
-    for name in names([*kept, *definition.ret.values(), *definition.control_ret.values()]):
-        uses[name] += 1
-    pending = [*candidates, *names(reference for name in removed for reference in nodes[name].input)]
+    uses = Counter(map(node_name, [*kept, *definition.ret.values(), *definition.control_ret.values()]))
+    pending = [*candidates, *(node_name(reference) for name in removed for reference in nodes[name].input)]
     while pending:
         name = pending.pop()
-        if name in nodes and name not in removed and not uses[name]:
-            signature = op_def(nodes[name].op)
-            if signature is not None and not signature.is_stateful:
-                removed.add(name)
-                for source in names(nodes[name].input):
-                    uses[source] -= 1
-                    pending.append(source)
+        if name in nodes and name not in removed and not uses[name] and not is_stateful(nodes[name]):
+            removed.add(name)
+            for source in map(node_name, nodes[name].input):
+                uses[source] -= 1
+                pending.append(source)
     for position in reversed([i for i, node in enumerate(definition.node_def) if node.name in removed]):
         del definition.node_def[position]
-
-
-ShapeLookup = Callable[[], Sequence[Shape] | None]
-_MAX_DEPTH = 100  # of the search for a constant, which is recursive
-
-
-class Library(Protocol):
-    """The functions as they were traced."""
-
-    def has(self, function: str) -> bool: ...
-
-    def definition(self, function: str) -> Any: ...
-
-    def shapes(self, function: str, node: str) -> Sequence[Shape] | None:
-        """Of the outputs of a node or an argument."""
-
-    def implementations(self, interface: str) -> Sequence[str]:
-        """The functions with this `api_implements`."""
 
 
 class Call(NamedTuple):
@@ -122,35 +104,54 @@ class Formula(NamedTuple):
 
 
 class NodeReplacer(Protocol):
+    target: Target
+
     def has_kernel(self, node: Proto) -> bool: ...
 
     def splice(self, body: Body, node: Proto, formula: Formula) -> None: ...
 
-    def insert(self, body: Body, beside: Proto, formula: Formula) -> str: ...
+    def insert(self, body: Body, beside: Proto, formula: Formula) -> list[str]: ...
+
+
+class CallTree:
+    """A function and all that it calls, as they were traced."""
+
+    def __init__(self, entry: str, library: Library, replacer: NodeReplacer) -> None:
+        self.entry = entry
+        self.library = library
+        self.replacer = replacer
+        self.traced = functools.cache(lambda function: Body(Call(function), self))
+
+    def reachable(self, functions: Iterable[str]) -> list[Body]:
+        names = list(dict.fromkeys(functions))
+        for name in names:  # the list grows as it is read
+            names += [callee for callee in self.traced(name).called if callee not in names]
+        return list(map(self.traced, names))
+
+    @functools.cached_property
+    def bodies(self) -> list[Body]:
+        return self.reachable([self.entry])
 
 
 class Body:
     """One function. `definition` is a copy, which a rewrite may also edit directly if it then calls `refresh`."""
 
-    def __init__(self, call: Call, library: Library, target: Target, replacer: NodeReplacer) -> None:
+    def __init__(self, call: Call, tree: CallTree) -> None:
         self.call = call
-        self.library = library
-        self.target = target
+        self.tree = tree
+        self.library = tree.library
+        self.target = tree.replacer.target
         self.definition = FunctionDef()
-        self.definition.CopyFrom(library.definition(call.function))
+        self.definition.CopyFrom(self.library[call.function].definition)
         self.arguments = {argument.name: i for i, argument in enumerate(self.definition.signature.input_arg)}
         self.notes: list[Note] = []
-        self.called_libraries: list[Library] = []  # of the functions that added nodes call
-        self.program: Callable[[], Sequence[Body]] = lambda: ()  # all that the call can reach, as traced
         self.selected = True  # False while a rewrite that the user left out runs, to guard what others have added
         self.moves = Moves()
         self.is_worth_unrolling: Callable[[Iterable[str]], bool] = lambda names: True
         # For each added node: the function and the node that it stands for, which give it a layer and a source line.
         self.sources: dict[str, tuple[str, str]] = {}
-        self._replacer = replacer
-        self._shapes: dict[str, ShapeLookup] = {}
+        self._shapes: dict[str, Callable[[], Shapes]] = {}
         self._values: dict[str, Any] = {}
-        self._callees: dict[Call, Body] = {}
         self._redirected: dict[str, str] = {}
         self._removed: set[str] = set()
         self.refresh()
@@ -162,14 +163,49 @@ class Body:
         for node in self.nodes.values():
             self.by_op.setdefault(node.op, []).append(node)
         self._outputs: dict[str, dict[str, tuple[int, str]]] = {}
-        vars(self).pop("_readers", None)
+        for cached in ("_readers", "called", "folded"):
+            vars(self).pop(cached, None)
 
     def of_type(self, *op_types: str) -> list[Any]:
         return [node for op_type in op_types for node in self.by_op.get(op_type, ())]
 
     def producer(self, reference: str) -> Any:
         """The NodeDef, or None for an argument."""
-        return self.nodes.get(reference.lstrip("^").partition(":")[0])
+        return self.nodes.get(node_name(reference))
+
+    def in_order(self) -> list[Any]:
+        """The nodes, each after those that it reads or waits for."""
+        sources = {name: map(node_name, node.input) for name, node in self.nodes.items()}
+        return [self.nodes[name] for name in graphlib.TopologicalSorter(sources).static_order() if name in self.nodes]
+
+    @functools.cached_property
+    def called(self) -> list[str]:
+        """The functions that its own nodes run."""
+        callers = self.of_type(*(op for op in self.by_op if function_attrs(op) or self.is_function(op)))
+        return [name for name in dict.fromkeys(x for node in callers for x in callees(node)) if name in self.library]
+
+    @functools.cached_property
+    def folded(self) -> set[str]:
+        """The nodes that Grappler computes once, before the first step."""
+        readers = self.of_type(*SHAPE_READERS)
+        pending = [
+            *self.of_type("Const"),
+            *(x for x in readers if all(map(is_static, map(self.shape, self.inputs(x))))),
+        ]
+        found = {node.name for node in pending}
+        while pending:
+            for node in self.readers(pending.pop()):
+                if node.name not in found and found.issuperset(map(node_name, self.inputs(node))) and self._folds(node):
+                    found.add(node.name)
+                    pending.append(node)
+        return found
+
+    def _folds(self, node: Proto) -> bool:
+        """Whether it would be folded, given constant inputs."""
+        if is_stateful(node) or function_attrs(node.op):
+            return False
+        outputs = [TensorType(self.dtype(output), self.shape(output)) for output in self.outputs(node)]
+        return all(each.dtype != "variant" and byte_size(each, None) <= _MAX_FOLDED_BYTES for each in outputs)
 
     def readers(self, node: Proto) -> list[Any]:
         """The nodes that take one of this node's outputs, once for each edge, as of the last `refresh`."""
@@ -196,7 +232,7 @@ class Body:
 
     def _described_outputs(self, node: Proto) -> dict[str, tuple[int, str]]:
         if node.name not in self._outputs:
-            signature = op_def(node.op) or self.library.definition(node.op).signature
+            signature = op_def(node.op) or self.library[node.op].definition.signature
             groups = argument_dtypes(signature.output_arg, attrs_of(node)).items()
             flat = [(f"{node.name}:{name}:{i}", dtype) for name, dtypes in groups for i, dtype in enumerate(dtypes)]
             self._outputs[node.name] = {reference: (port, dtype) for port, (reference, dtype) in enumerate(flat)}
@@ -210,9 +246,9 @@ class Body:
     def dtype(self, reference: str) -> str:
         return self._port(reference)[1]
 
-    def shapes(self, name: str) -> Sequence[Shape] | None:
+    def shapes(self, name: str) -> Shapes:
         """Of all the outputs of the node or argument with this name."""
-        return self._shapes[name]() if name in self._shapes else self.library.shapes(self.call.function, name)
+        return self._shapes[name]() if name in self._shapes else self.library[self.call.function].shapes(name)
 
     def shape(self, reference: str) -> Shape:
         shapes, port = self.shapes(reference.partition(":")[0]), self._port(reference)[0]
@@ -248,9 +284,8 @@ class Body:
         if node.op not in constants.FOLDED:
             return None
         if node.op in SHAPE_READERS:
-            inputs = [Operand("", self.shape(source)) for source in self.inputs(node)]
-        else:
-            inputs = [self.operand(source, depth) for source in self.inputs(node)]
+            return constants.of_shape(node.op, self.shape(node.input[port]))
+        inputs = (self.operand(source, depth) for source in self.inputs(node))
         return constants.fold(node.op, attrs_of(node), inputs, port)
 
     def operand(self, reference: str, depth: int = 0) -> Operand:
@@ -268,11 +303,11 @@ class Body:
 
     def callee(self, function: str) -> Body:
         """Another function as it was traced, to read."""
-        call = Call(function)
-        if call not in self._callees:
-            library = next((each for each in self.called_libraries if each.has(function)), self.library)
-            self._callees[call] = Body(call, library, self.target, self._replacer)
-        return self._callees[call]
+        return self.tree.traced(function)
+
+    def program(self) -> Sequence[Body]:
+        """All that the outermost call can reach, as traced."""
+        return self.tree.bodies
 
     def origin(self, reference: str, past: Iterable[str] = ("Identity",)) -> str:
         """The tensor that this one is a copy of."""
@@ -287,7 +322,7 @@ class Body:
 
     def has_kernel(self, node: Proto) -> bool:
         """Whether the target's GPU has a kernel for the node."""
-        return self._replacer.has_kernel(node)
+        return self.tree.replacer.has_kernel(node)
 
     def is_cpu_resource(self, reference: str) -> bool:
         return self.arguments.get(self.origin(reference)) in self.call.cpu_resources
@@ -301,14 +336,14 @@ class Body:
         device = parse_device(node.device).type if node.device else None
         return self.call.on_cpu if device is None else device == "CPU"
 
-    def add(self, node: Proto, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> Any:
+    def add(self, node: Proto, source: tuple[str, str], shapes: Shapes | Callable[[], Shapes] = None) -> Any:
         """Add a copy of a NodeDef, and return it. `source` is the function and the node that it stands for."""
         added = self.definition.node_def.add()
         added.CopyFrom(node)
         self.adopt(added, source, shapes)
         return added
 
-    def adopt(self, node: Proto, source: tuple[str, str], shapes: Sequence[Shape] | ShapeLookup | None = None) -> None:
+    def adopt(self, node: Proto, source: tuple[str, str], shapes: Shapes | Callable[[], Shapes] = None) -> None:
         """Like `add`, for a node that is already in `definition`."""
         self.nodes[node.name] = node
         self.sources[node.name] = self.sources.get(source[1], source) if source[0] == self.call.function else source
@@ -333,11 +368,13 @@ class Body:
         `build` is treated as the replacement of a single op is, and may raise `Refusal`. It is traced once for each
         distinct set of shapes and parameters, so it should be a plain function, not a closure.
         """
-        self._replacer.splice(self, node, Formula(build, inputs, parameters))
+        self.tree.replacer.splice(self, node, Formula(build, inputs, parameters))
 
-    def compute(self, build: Callable[..., Any], beside: Proto, inputs: Sequence[str], *parameters: Hashable) -> str:
-        """Like `replace`, for one new tensor. Its nodes get the device and source of `beside`, which stays."""
-        return self._replacer.insert(self, beside, Formula(build, inputs, parameters))
+    def compute(
+        self, build: Callable[..., Any], beside: Proto, inputs: Sequence[str], *parameters: Hashable
+    ) -> list[str]:
+        """Like `replace`, for new tensors. Their nodes get the device and source of `beside`, which stays."""
+        return self.tree.replacer.insert(self, beside, Formula(build, inputs, parameters))
 
     def remove(self, node: Proto, outputs: Sequence[str] = (), effects: Sequence[str] = ()) -> None:
         """At the next `commit`, drop the node and whatever only it needed. Its readers get `outputs` instead.
@@ -353,14 +390,26 @@ class Body:
 
     def redirect(self, references: Mapping[str, str], readers: Iterable[Proto]) -> None:
         """Replace references in these nodes and in the results. One that starts with "^" is a control edge."""
-        _redirect(self.definition, references, readers)
+
+        def final(reference: str) -> str:
+            while reference in references:
+                reference = references[reference]
+            return reference
+
+        for node in readers:
+            if not references.keys().isdisjoint(node.input):
+                node.input[:] = list(map(final, node.input))
+        for name, reference in list(self.definition.ret.items()):
+            self.definition.ret[name] = final(reference)
+        for name, effect in list(self.definition.control_ret.items()):
+            self.definition.control_ret[name] = final(f"^{effect}")[1:]
 
     def commit(self) -> None:
         """Carry out `remove` and `replace`. It is called after each rewrite."""
         if self._removed:
             self.redirect(self._redirected, self.definition.node_def)
             markers = [new[1:] for old, new in self._redirected.items() if old[0] == "^"]
-            prune(self.definition, self.nodes, self._removed, markers)
+            _prune(self.definition, self.nodes, self._removed, markers)
             self._redirected, self._removed = {}, set()
         self.refresh()
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from placement_audit.graph.op_facts import SHAPE_READERS
+from placement_audit.graph.trace import Shape
 from placement_audit.transforms.op import Operand, is_known
 
 DTYPES = frozenset({"int32", "int64", "bool"})
@@ -65,18 +66,22 @@ _STRUCTURAL: Mapping[str, Any] = {
 FOLDED = frozenset({*_ELEMENTWISE, *_REDUCTIONS, *_STRUCTURAL, *SHAPE_READERS, "Cast", "Unpack"})
 
 
-def fold(op_type: str, attrs: Mapping[str, Any], inputs: Sequence[Operand], port: int = 0) -> Any:
-    """As much as can be known of one output of an op in `FOLDED`."""
+def of_shape(op_type: str, shape: Shape) -> Any:
+    """What one of `SHAPE_READERS` gives."""
+    if shape is None or op_type.startswith("Shape"):
+        return shape
+    return len(shape) if op_type == "Rank" else math.prod(filter(None, shape)) if all(shape) else None
+
+
+def fold(op_type: str, attrs: Mapping[str, Any], inputs: Iterable[Operand], port: int = 0) -> Any:
+    """As much as can be known of one output of an op in `FOLDED`. Inputs are read only as far as is of use."""
     if op_type in SHAPE_READERS:
-        shape = inputs[port].shape
-        if shape is None or op_type.startswith("Shape"):
-            return shape
-        return len(shape) if op_type == "Rank" else math.prod(filter(None, shape)) if all(shape) else None
-    if not all(operand.dtype in DTYPES for operand in inputs):
-        return None
-    arrays = [array for array in map(_as_array, inputs) if array is not None]
-    if len(arrays) < len(inputs):
-        return None
+        return of_shape(op_type, list(inputs)[port].shape)
+    arrays = []
+    for operand in inputs:
+        if operand.dtype not in DTYPES or (array := _as_array(operand)) is None:
+            return None
+        arrays.append(array)
     try:
         return as_value(_evaluate(op_type, attrs, arrays, port))
     except (TypeError, ValueError, IndexError, ZeroDivisionError):  # an unknown index, or an error for TensorFlow

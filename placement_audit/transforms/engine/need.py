@@ -18,9 +18,6 @@ from placement_audit.transforms.engine.constants import MAX_ELEMENTS
 from placement_audit.transforms.op import Operand
 from placement_audit.transforms.registry import OpRewrite
 
-_MAX_FOLDED_ELEMENTS = 25_600  # Grappler folds constants of up to 100 KiB
-_MAX_FOLDED_NODES = 40  # that are searched, to tell whether a result is a constant
-
 
 class Needs:
     """Answers for one target."""
@@ -29,30 +26,23 @@ class Needs:
         self.target = target
         self.defects: Mapping[str, Defect] = {defect.name: defect for defect in defects_of(target)}
         self._constrained = functools.cache(self._constrained_attrs)
-        self._on_gpu: dict[tuple[Any, ...], bool] = {}
+        self._kernels: dict[tuple[Any, ...], Kernel | None] = {}
 
     def _constrained_attrs(self, op_type: str) -> tuple[str, ...]:
         return tuple({name for kernel in self.target.kernels.kernels_for(op_type) for name in kernel.constraints})
 
     def on_gpu(self, node: Proto) -> bool:
         """Whether the GPU has a kernel for the node that does not leave all its results in host memory."""
+        kernel = self.kernel(node)
+        return kernel is not None and (node.op in SHAPE_QUERIES or not _stays_on_host(node.op, kernel.host_memory))
+
+    def kernel(self, node: Proto) -> Kernel | None:
         attrs = node.attr
         key = (node.op, *[name in attrs and attrs[name].SerializeToString() for name in self._constrained(node.op)])
-        if key not in self._on_gpu:
-            kernel = self._kernel(node)
-            outputs = {output.name for output in getattr(op_def(node.op), "output_arg", ())}
-            self._on_gpu[key] = kernel is not None and (
-                not outputs or node.op in SHAPE_QUERIES or not outputs <= set(kernel.host_memory)
-            )
-        return self._on_gpu[key]
-
-    def has_kernel(self, node: Proto) -> bool:
-        return self.on_gpu(node) or self._kernel(node) is not None
-
-    def _kernel(self, node: Proto) -> Kernel | None:
-        if needs_xla(node.op) and not self.target.has_xla:
-            return None
-        return self.target.kernels.find(node.op, "GPU", attrs_of(node))
+        if key not in self._kernels:
+            can_run = self.target.has_xla or not needs_xla(node.op)
+            self._kernels[key] = self.target.kernels.find(node.op, "GPU", attrs_of(node)) if can_run else None
+        return self._kernels[key]
 
     def __call__(self, record: OpRewrite, body: Body, node: Proto) -> bool:
         if not self.on_gpu(node):
@@ -76,6 +66,12 @@ class Needs:
         return any(defect.applies(call) is not False for defect in defects)
 
 
+@functools.cache
+def _stays_on_host(op_type: str, host_memory: tuple[str, ...]) -> bool:
+    outputs = {output.name for output in getattr(op_def(op_type), "output_arg", ())}
+    return bool(outputs) and outputs.issubset(host_memory)
+
+
 def handles_data(body: Body, node: Proto) -> bool:
     """Whether the node is more than bookkeeping: shapes, indices, counters, scalar schedules and constants."""
     inputs = [Operand(body.dtype(reference), body.shape(reference)) for reference in body.inputs(node)]
@@ -87,36 +83,12 @@ def handles_data(body: Body, node: Proto) -> bool:
     # A stack of scalars has one for each weight, as in a global norm, and grows with nothing else.
     few = 0 if "Random" in node.op else MAX_ELEMENTS  # a dropout mask grows with the model, however small
     makes_data = node.op != "Pack" and any(is_data(output) and _size(output) > few for output in outputs)
-    if not (makes_data or any(map(is_data, inputs))):
-        return False
-    return any(_size(output) > _MAX_FOLDED_ELEMENTS for output in outputs) or not _is_constant(body, node)
+    return (makes_data or any(map(is_data, inputs))) and node.name not in body.folded
 
 
 def _size(operand: Operand) -> float:
     shape = operand.shape
     return math.inf if shape is None else math.prod(math.inf if size is None else size for size in shape)
-
-
-def _is_constant(body: Body, start: Any) -> bool:
-    """Whether Grappler computes it once, on the CPU, before the first step."""
-    pending, seen = [start], {start.name}
-    while pending:
-        node = pending.pop()
-        if node.op == "Const":
-            continue
-        if getattr(op_def(node.op), "is_stateful", True) or not node.input or len(seen) > _MAX_FOLDED_NODES:
-            return False
-        for reference in body.inputs(node):
-            size = _size(Operand("", body.shape(reference)))
-            if node.op in SHAPE_QUERIES and size < math.inf:
-                continue
-            producer = body.producer(reference)
-            if producer is None or (size > _MAX_FOLDED_ELEMENTS and producer.op != "Const"):
-                return False
-            if producer.name not in seen:
-                seen.add(producer.name)
-                pending.append(producer)
-    return True
 
 
 def _sole_number(value: object) -> Any:

@@ -5,22 +5,21 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from placement_audit.compat import devices
-from placement_audit.compat.graphs import argument_dtypes, attrs_of, named_functions, op_def
+from placement_audit.compat.graphs import argument_dtypes, attrs_of, op_def
 from placement_audit.compat.types import Proto
 from placement_audit.graph.cost import seconds_of, work_of
 from placement_audit.graph.devices import parse_device
 from placement_audit.graph.node import Endpoint, Frame, Node, shape_of
 from placement_audit.graph.op_facts import CALLS, CONDITIONALS, LOOPS, NO_LAUNCH, SHAPE_READERS, is_input_pipeline
-from placement_audit.graph.sizes import TensorSizes, is_static
+from placement_audit.graph.sizes import TensorSizes
 from placement_audit.graph.trace import Function, OpSpec, Origin, Trace, device_name
-from placement_audit.targets import Kernel, Target
+from placement_audit.targets import Kernel
 from placement_audit.targets.kernels import to_kernel
 from placement_audit.tracing.function_defs import FunctionReader
-from placement_audit.transforms.engine.body import Body, Call, Moves, VariableUse
+from placement_audit.transforms.engine.body import Body, Call, CallTree, Moves, VariableUse
 from placement_audit.transforms.fusions import launches_saved
 from placement_audit.transforms.planner import (
     CPU,
@@ -36,25 +35,22 @@ from placement_audit.transforms.planner import (
     wins,
 )
 
-# For what neither the trace nor the call tells. They are large, since a small guess would favour the CPU.
-ASSUMED_BATCH, ASSUMED_LENGTH = 128, 128
 _SMALLEST_EXTENT = 32
-_MAX_FOLDED_BYTES = 100 * 1024  # Grappler's limit
 _COPIES = frozenset({"Identity", "StopGradient", "PreventGradient"})  # Grappler removes them
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd"})
 _WRITES = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
 
 
 class Extent(NamedTuple):
-    """What stands for the unknown dimensions."""
+    """What stands for the unknown dimensions. The defaults are large, since a small guess would favour the CPU."""
 
-    batch: int = ASSUMED_BATCH
-    length: int = ASSUMED_LENGTH
+    batch: int = 128
+    length: int = 128
 
     @classmethod
     def of(cls, batch: int | None, length: int | None) -> Extent:
         """A function is planned once, and a later call may be larger than a small first one."""
-        return cls(max(batch or ASSUMED_BATCH, _SMALLEST_EXTENT), max(length or ASSUMED_LENGTH, _SMALLEST_EXTENT))
+        return cls(max(batch or cls().batch, _SMALLEST_EXTENT), max(length or cls().length, _SMALLEST_EXTENT))
 
 
 Uses = Mapping[int, VariableUse | None]  # by position; None for a resource that no copy can stand in for
@@ -74,34 +70,35 @@ class Summary(NamedTuple):
 class Pricing:
     """Prices for one call of the entry function. Ops of the types in `kept` are not moved."""
 
-    def __init__(self, target: Target, extent: Extent, replacement: Replacement, kept: frozenset[str]) -> None:
-        self.target = target
+    def __init__(self, tree: CallTree, extent: Extent, replacement: Replacement, kept: frozenset[str]) -> None:
+        self.tree = tree
+        self.target = tree.replacer.target
         self.extent = extent
         self.replacement = replacement
         self.kept = kept
-        self.kernel = functools.cache(self._kernel)
+        self.reader = FunctionReader(tree.library)
+        self.kernel = functools.cache(lambda kind: self.target.kernels.find(kind.op, "GPU", kind.attrs))
+        self.has_cpu_kernel = functools.cache(lambda kind: _has_cpu_kernel(kind.op, kind.attrs))
+        self.launches = functools.cache(self._launches)
         self._summaries: dict[tuple[str, int], Summary] = {}
 
-    def summary(self, caller: Body, function: str, turns: int) -> Summary:
+    def summary(self, function: str, turns: int) -> Summary:
         if (function, turns) not in self._summaries:
             self._summaries[function, turns] = Summary(Price(), None, Price(), {})  # for one that calls itself
-            self._summaries[function, turns] = PricedFunction(self, caller.callee(function), turns).summary()
+            self._summaries[function, turns] = PricedFunction(self, self.tree.traced(function), turns).summary()
         return self._summaries[function, turns]
 
-    def runs_steps(self, caller: Body, functions: Iterable[str]) -> bool:
+    def runs_steps(self, functions: Iterable[str]) -> bool:
         """Whether a loop of these takes batches or writes weights. Each turn of such a loop is planned as a step."""
-        pending, seen = [caller.callee(name) for name in functions], set[str]()
-        for body in pending:
-            writes = any("int" not in attrs_of(node)["dtype"] for node in body.of_type(*_WRITES))
-            if writes or any("Iterator" in op or op.startswith("ResourceApply") for op in body.by_op):
-                return True
-            for node in body.of_type(*CALLS, *CONDITIONALS, *LOOPS):
-                pending += [body.callee(callee.name) for callee in named_functions(node) if callee.name not in seen]
-                seen.update(callee.name for callee in named_functions(node))
-        return False
+        return any(
+            any("int" not in attrs_of(node)["dtype"] for node in body.of_type(*_WRITES))
+            or any("Iterator" in op or op.startswith("ResourceApply") for op in body.by_op)
+            for body in self.tree.reachable(functions)
+        )
 
-    def _kernel(self, kind: OpSpec) -> Kernel | None:
-        return self.target.kernels.find(kind.op, "GPU", kind.attrs)
+    def _launches(self, template: Body) -> int:
+        self.tree.library.update(template.library.owned())
+        return PricedFunction(self, template, turns=1).launches()
 
 
 class PricedFunction:
@@ -110,13 +107,10 @@ class PricedFunction:
     def __init__(self, pricing: Pricing, body: Body, turns: int = 0) -> None:
         self._pricing, self._body, self._turns = pricing, body, turns
         self._costs = pricing.target.costs
-        self.nodes, self._results = _live_nodes(_read(body))
+        self.nodes, self._results = _live_nodes(pricing.reader.read(body.definition, body.shapes, lambda _: Origin()))
         trace = Trace("", "call", "", {}, (), batch_size=pricing.extent.batch, sequence_length=pricing.extent.length)
         self._sizes = TensorSizes(self.nodes.values(), trace)
-        self.folded: set[Node] = set()  # Grappler computes these before the first step
-        for node in self.nodes.values():
-            if self._folds(node):
-                self.folded.add(node)
+        self.folded = {node for name, node in self.nodes.items() if name in body.folded}
         self.called = {node: self._called(node) for node in self.nodes.values() if _runs_functions(node)}
         self._options = {node: self._options_of(node) for node in self.nodes.values() if self._is_op(node)}
 
@@ -181,15 +175,6 @@ class PricedFunction:
                 return shape[0]
         return self._pricing.extent.length
 
-    def _folds(self, node: Node) -> bool:
-        if node.op in SHAPE_READERS:
-            return all(is_static(shape_of(endpoint)) for endpoint in node.inputs)
-        if node.kind.stateful or node.kind.callees or not node.inputs:
-            return node.op == "Const"
-        is_small = all(size.bytes <= _MAX_FOLDED_BYTES for size in self._sizes.of_outputs[node])
-        is_data = all(output.dtype != "variant" for output in node.outputs)
-        return is_small and is_data and all(producer in self.folded for producer, _ in node.inputs)
-
     def _is_op(self, node: Node) -> bool:
         return not (node in self.folded or node.op in ("_Arg", "NoOp") or follows_its_input(node))
 
@@ -223,13 +208,13 @@ class PricedFunction:
     def _may_run_on_cpu(self, node: Node) -> bool:
         if is_held_on_gpu(node.requested, self._body.call) or node.op in self._pricing.kept:
             return False
-        return node in self.called or (_has_cpu_kernel(node.op, node.kind.attrs) and not _cpu_refuses(node))
+        return node in self.called or (self._pricing.has_cpu_kernel(node.kind) and not _cpu_refuses(node))
 
     def _replaced(self, node: Node, on_gpu: Price) -> Price | None:
         """The op's own work, and one more pass over its tensors for each further launch."""
         if (replacement := self._pricing.replacement(self._body, node.name)) is None:
             return None
-        launches = PricedFunction(self._pricing, replacement, turns=1).launches()
+        launches = self._pricing.launches(replacement)
         passes = max(0, launches - 1) * work_of(node, self._sizes)[1] / self._costs.gpu_bandwidth
         return Price(launches, 0, on_gpu.seconds + passes)
 
@@ -249,13 +234,13 @@ class PricedFunction:
     # Calls, conditionals and loops
 
     def _called(self, node: Node) -> Summary:
-        if node.op in LOOPS and not self._pricing.runs_steps(self._body, node.kind.callees):
+        if node.op in LOOPS and not self._pricing.runs_steps(node.kind.callees):
             return self._summary_of(node, self._turns_of(node), self._turns_of(node))
         # Outside a loop, each function gets a plan of its own.
         return self._summary_of(node, 1, self._turns) if self._turns else Summary(Price(), None, Price(), {})
 
     def _summary_of(self, node: Node, turns: int, length: int) -> Summary:
-        parts = [self._pricing.summary(self._body, callee, length) for callee in node.kind.callees]
+        parts = [self._pricing.summary(callee, length) for callee in node.kind.callees]
         share = turns / len(parts) if node.op in CONDITIONALS else turns
         can_move = all(part.on_cpu for part in parts) and not node.kind.attrs.get("_XlaMustCompile")
         uses: dict[int, VariableUse | None] = {}
@@ -426,13 +411,14 @@ def _host_ports(kind: OpSpec, kernel: Kernel) -> tuple[Sequence[bool], Sequence[
 
 
 @functools.cache
-def _cpu_kernels(op_type: str) -> tuple[Kernel, ...]:
-    definitions = devices.kernels_for_op(op_type)
-    return tuple(to_kernel(each) for each in definitions if each.device_type in ("CPU", "DEFAULT") and not each.label)
+def _cpu_kernels(op_type: str) -> list[Proto]:
+    return [
+        each for each in devices.kernels_for_op(op_type) if each.device_type in ("CPU", "DEFAULT") and not each.label
+    ]
 
 
 def _has_cpu_kernel(op_type: str, attrs: Mapping[str, object]) -> bool:
-    return "_kernel" not in attrs and any(kernel.matches(attrs) for kernel in _cpu_kernels(op_type))
+    return "_kernel" not in attrs and any(to_kernel(kernel).matches(attrs) for kernel in _cpu_kernels(op_type))
 
 
 def _cpu_refuses(node: Node) -> bool:
@@ -447,12 +433,6 @@ def _cpu_refuses(node: Node) -> bool:
     images = shape_of((node, 0) if "BackpropInput" in node.op else node.inputs[0])
     weights = shape_of((node, 0) if "BackpropFilter" in node.op else node.inputs[1])
     return not (images and weights and images[-1] and images[-1] == weights[-2])
-
-
-def _read(body: Body) -> Function:
-    called = filter(body.is_function, body.by_op)
-    reader = FunctionReader({name: SimpleNamespace(definition=body.callee(name).definition) for name in called})
-    return reader.read(body.definition, body.shapes, lambda name: Origin())
 
 
 def _live_nodes(function: Function) -> tuple[dict[str, Node], list[Endpoint]]:

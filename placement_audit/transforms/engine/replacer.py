@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from placement_audit import errors
 from placement_audit.compat.graphs import attrs_of, op_def
+from placement_audit.compat.runtime_functions import ShapeLookup
 from placement_audit.compat.types import Proto
-from placement_audit.graph.trace import Shape
 from placement_audit.targets import Target
 from placement_audit.transforms import registry
 from placement_audit.transforms.engine import templates
-from placement_audit.transforms.engine.body import Body, Call, Formula, Note
+from placement_audit.transforms.engine.body import Body, Call, CallTree, Formula, Note, Shapes
 from placement_audit.transforms.engine.need import Needs, handles_data
-from placement_audit.transforms.engine.templates import Template, TracedLibrary, apply, as_seen_by_replacement
+from placement_audit.transforms.engine.templates import apply, as_seen_by_replacement
 from placement_audit.transforms.op import Op, Operand, Refusal
 from placement_audit.transforms.registry import OpRewrite, Transform
 
@@ -30,8 +30,8 @@ Wanted = Callable[[OpRewrite, Proto], bool]
 
 
 class Built(NamedTuple):
-    template: Template
-    shapes: Callable[[str], Sequence[Shape] | None]  # of its nodes, in the place of the one that it replaces
+    template: Body  # the replacement's nodes, after those that need it have been replaced in turn
+    shapes: ShapeLookup  # of its nodes, in the place of the one that it replaces
 
 
 @functools.lru_cache(maxsize=4)
@@ -44,10 +44,10 @@ class Replacer:
         self.target = target
         self.needs = Needs(target)
         self.running: list[tuple[Transform, str, str]] = []  # the rewrites in progress, each with its op and dtype
-        self._templates: OrderedDict[Hashable, Template | str] = OrderedDict()
+        self._templates: OrderedDict[Hashable, Body | str] = OrderedDict()
 
     def has_kernel(self, node: Proto) -> bool:
-        return self.needs.has_kernel(node)
+        return self.needs.kernel(node) is not None
 
     def check_measurements(self, record: Transform) -> None:
         measured = self.target.measurements
@@ -96,7 +96,7 @@ class Replacer:
         if record.check:
             record.check(op)
 
-        def template(with_shapes: bool) -> Template:
+        def template(with_shapes: bool) -> Body:
             seen = as_seen_by_replacement(op, with_shapes)
             operands = [operand for group in seen.inputs.values() for operand in group]
             self.running.append(step)
@@ -109,12 +109,12 @@ class Replacer:
         def shaped() -> Body | None:
             """Traced again with the shapes, only if someone asks for them, as an audit does."""
             with LOCK, errors.reported(f"Tracing the replacement of {op.type}", []), contextlib.suppress(Refusal):
-                return template(with_shapes=True).body
+                return template(with_shapes=True)
             return None
 
-        def shapes(name: str) -> Sequence[Shape] | None:
-            traced = chosen.body if record.uses_shapes else shaped()
-            same = traced is not None and getattr(traced.nodes.get(name), "op", "") == chosen.body.nodes[name].op
+        def shapes(name: str) -> Shapes:
+            traced = chosen if record.uses_shapes else shaped()
+            same = traced is not None and getattr(traced.nodes.get(name), "op", "") == chosen.nodes[name].op
             return traced.shapes(name) if traced and same else None
 
         chosen = template(record.uses_shapes)
@@ -123,27 +123,27 @@ class Replacer:
     def splice(self, body: Body, node: Proto, formula: Formula) -> None:
         """See `Body.replace`."""
         template = self._traced(body, formula)
-        self._splice(template, body, node, formula.inputs, template.body.shapes)
+        self._splice(template, body, node, formula.inputs, template.shapes)
 
-    def insert(self, body: Body, beside: Proto, formula: Formula) -> str:
+    def insert(self, body: Body, beside: Proto, formula: Formula) -> list[str]:
         """See `Body.compute`."""
         template = self._traced(body, formula)
-        return templates.splice(template, body, beside, formula.inputs, template.body.shapes).outputs[0]
+        return templates.splice(template, body, beside, formula.inputs, template.shapes).outputs
 
-    def _traced(self, body: Body, formula: Formula) -> Template:
+    def _traced(self, body: Body, formula: Formula) -> Body:
         build, inputs, parameters = formula
         operands = tuple(body.operand(reference)._replace(producer=None) for reference in inputs)
         return self._template((build, operands, parameters), lambda *tensors: build(*tensors, *parameters), operands)
 
-    def _splice(self, template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
+    def _splice(self, template: Body, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
         """Checks before it adds any node, since a single op's failed replacement is not rolled back."""
-        signature = template.body.definition.signature
-        dtypes = [template.body.dtype(template.body.definition.ret[output.name]) for output in signature.output_arg]
+        signature = template.definition.signature
+        dtypes = [template.dtype(template.definition.ret[output.name]) for output in signature.output_arg]
         if dtypes != list(map(body.dtype, body.outputs(node))):
             raise ValueError(f"the replacement of {node.op} returns {dtypes}")
         body.remove(node, *templates.splice(template, body, node, inputs, shapes))
 
-    def _template(self, key: Hashable, build: Callable[..., Any], operands: Sequence[Operand]) -> Template:
+    def _template(self, key: Hashable, build: Callable[..., Any], operands: Sequence[Operand]) -> Body:
         if key not in self._templates:
             try:
                 self._templates[key] = self._build(build, operands)
@@ -157,9 +157,9 @@ class Replacer:
             raise Refusal(found)
         return found
 
-    def _build(self, build: Callable[..., Any], operands: Sequence[Operand]) -> Template:
-        library = TracedLibrary(build, operands)
-        body = Body(Call(library.name), library, self.target, self)
+    def _build(self, build: Callable[..., Any], operands: Sequence[Operand]) -> Body:
+        name, library = templates.traced(build, operands)
+        body = Body(Call(name), CallTree(name, library, self))
         reasons = {note.node: note.reason for _, note in self.replace_ops(body, lambda record, node: True)}
         is_for_speed = self.running[-1][0].fixes == "slow"
         failed = {(kernel.op, kernel.dtype) for kernel in self.target.measurements.failed_kernels}
@@ -171,8 +171,7 @@ class Replacer:
                 if holds_variable or (is_for_speed and op_def(node.op) and handles_data(body, node)):
                     why = reasons.get(node.name) or f"{self.target.description} has no kernel for it"
                     raise Refusal(f"its replacement needs {node.op}, and {why}")
-        on_gpu = frozenset(name for name, node in body.nodes.items() if self.needs.has_kernel(node))
-        return Template(body, on_gpu, (*([library] if library.callees else []), *body.called_libraries))
+        return body
 
 
 def _key(op: Op) -> tuple[Hashable, ...]:

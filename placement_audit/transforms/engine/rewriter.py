@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from placement_audit import errors
-from placement_audit.compat.graphs import FunctionDef, attrs_of, named_functions
+from placement_audit.compat import runtime_functions
+from placement_audit.compat.graphs import FunctionDef, attrs_of, interface_of, must_compile, named_functions
+from placement_audit.compat.runtime_functions import Library, TracedFunction
 from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import CALLS, CONDITIONALS, DATASET_LOOPS, LOOPS, PLANNED, is_fused_rnn
-from placement_audit.graph.trace import BodyNode, Function, Origin, Shape, Trace
+from placement_audit.graph.trace import Function, Origin, Trace
 from placement_audit.targets import Target
-from placement_audit.tracing.function_defs import FunctionReader
+from placement_audit.tracing.function_defs import FunctionReader, reachable
 from placement_audit.transforms import registry
 from placement_audit.transforms.engine import constants
-from placement_audit.transforms.engine.body import Body, Call, Library, Note
+from placement_audit.transforms.engine.body import Body, Call, CallTree, Note, Shapes
 from placement_audit.transforms.engine.pricing import Extent, PricedFunction, Pricing, can_run_on_cpu, is_held_on_gpu
 from placement_audit.transforms.engine.replacer import LOCK, Wanted, replacer_for
 from placement_audit.transforms.op import Refusal
@@ -37,15 +39,22 @@ _CALLERS = (*sorted(CALLS | CONDITIONALS | LOOPS), "For", *sorted(DATASET_LOOPS)
 _INTERFACE_ATTRS = ("api_implements", "forward_function_name", "backward_function_name")
 
 
-@dataclass
-class RewrittenFunction:
+class RewrittenFunction(NamedTuple):
     entry: str  # the function to call: the original, if nothing needed a change
-    bodies: dict[str, Body] = field(default_factory=dict)  # the new functions, by name
-    changes: tuple[Change, ...] = ()
-    unsafe: tuple[Change, ...] = ()  # the refusals after which the GPU would compute wrong numbers
-    estimate: Estimate | None = None  # None without planning
-    # By name: the functions that replacements call. They stay in the runtime for as long as their library is held.
-    libraries: dict[str, Library] = field(default_factory=dict)
+    bodies: dict[str, Body]  # the new functions, by name
+    changes: tuple[Change, ...]
+    unsafe: tuple[Change, ...]  # the refusals after which the GPU would compute wrong numbers
+    estimate: Estimate | None  # None without planning
+    called: dict[str, TracedFunction]  # the functions that replacements call
+
+    def register(self) -> contextlib.ExitStack:
+        """Keep the new functions, and those that they call, in the runtime until the result is closed."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.called.clear)
+            for name, body in self.bodies.items():
+                runtime_functions.add_function(body.definition)
+                stack.callback(runtime_functions.remove_function, name)
+            return stack.pop_all()
 
 
 def rewrite(
@@ -53,59 +62,41 @@ def rewrite(
 ) -> RewrittenFunction:
     with LOCK:
         rewriter = _Rewriter(call.function, library, target, selection, extent or Extent())
-        result = rewriter.result
-        result.entry = rewriter.function(call)
-        result.changes, result.unsafe = merged(rewriter.changes), merged(rewriter.unsafe)
-        result.estimate = rewriter.estimates.get(call)
-        return result
+        entry = rewriter.function(call)
+        changes, unsafe = merged(rewriter.changes), merged(rewriter.unsafe)
+        return RewrittenFunction(entry, rewriter.bodies, changes, unsafe, rewriter.estimates.get(call), library.owned())
 
 
 class _Rewriter:
     def __init__(self, entry: str, library: Library, target: Target, selection: Selection, extent: Extent) -> None:
-        self.result = RewrittenFunction("")
+        self.bodies: dict[str, Body] = {}
         self.changes: list[Change] = []
         self.unsafe: list[Change] = []
         self.estimates: dict[Call, Estimate] = {}
         self._library = library
         self._selection = selection
         self._replacer = replacer_for(target)
-        self._program = functools.cache(lambda: self._traced_bodies(entry))
+        self._tree = CallTree(entry, library, self._replacer)
         self._names: dict[Call, str] = {}
         self._functions = [record for record in registry.rewrites().values() if isinstance(record, FunctionRewrite)]
         self._rates = rates_of(target.costs)
-        self._pricing = Pricing(target, extent, self._replacement, selection.skip)
+        self._pricing = Pricing(self._tree, extent, self._replacement, selection.skip)
         self._may_plan = selection(registry.rewrites()[MOVE]) and not target.measurements.rewrite_is_wrong(MOVE)
 
     def function(self, call: Call) -> str:
         """The name of the function to run for this call."""
         if call not in self._names:
             self._names[call] = call.function  # a function may call itself
-            body = self._body(call)
-            if "api_implements" in body.definition.attr:
-                self._implementations(call, body.definition.attr["api_implements"].s.decode())
+            body = Body(call, self._tree)
+            if interface := interface_of(body.definition):
+                self._implementations(call, interface)
             elif self._edit(body):
                 self._names[call] = self._publish(body, f"_for_metal_{next(_serials)}")
         return self._names[call]
 
-    def _body(self, call: Call) -> Body:
-        library = self.result.libraries.get(call.function, self._library)
-        body = Body(call, library, self._replacer.target, self._replacer)
-        body.program = self._program
-        return body
-
-    def _traced_bodies(self, entry: str) -> list[Body]:
-        bodies, pending = dict[str, Body](), [entry]
-        while pending:
-            name = pending.pop()
-            if name not in bodies:
-                body = bodies[name] = self._body(Call(name))
-                pending += filter(body.is_function, body.by_op)
-                pending += [callee.name for node in body.of_type(*_CALLERS) for callee in named_functions(node)]
-        return list(bodies.values())
-
     def _publish(self, body: Body, suffix: str) -> str:
         name = body.definition.signature.name = body.call.function + suffix
-        self.result.bodies[name] = body
+        self.bodies[name] = body
         return name
 
     def _implementations(self, call: Call, interface: str) -> None:
@@ -115,16 +106,12 @@ class _Rewriter:
         """
         if call.on_cpu:
             return
-        bodies = [self._body(Call(name)) for name in self._library.implementations(interface)]
-        devices = [body.definition.attr.get("api_preferred_device") for body in bodies]
-        has_gpu = any(device and device.s == b"GPU" for device in devices)
-        edited = [self._edit(b) for b, d in zip(bodies, devices, strict=True) if not (has_gpu and d and d.s == b"CPU")]
-        suffix = f"_for_metal_{next(_serials)}"
-        on_gpu = (body.call for body, device in zip(bodies, devices, strict=True) if device and device.s == b"GPU")
-        same_role = (
-            each for each in on_gpu if _role(self._library, each.function) == _role(self._library, call.function)
-        )
-        self.estimates[call] = self.estimates.get(next(same_role, call), Estimate())
+        bodies = [Body(Call(name), self._tree) for name in self._library.implementations(interface)]
+        on_gpu = [body for body in bodies if _preferred_device(body) == b"GPU"]
+        edited = [self._edit(body) for body in bodies if not (on_gpu and _preferred_device(body) == b"CPU")]
+        suffix, role = f"_for_metal_{next(_serials)}", _role(self._library[call.function].definition)
+        chosen = next((body.call for body in on_gpu if _role(body.definition) == role), call)
+        self.estimates[call] = self.estimates.get(chosen, Estimate())
         for body in bodies:
             if any(edited):
                 for name in set(_INTERFACE_ATTRS).intersection(body.definition.attr):
@@ -139,7 +126,7 @@ class _Rewriter:
             self._edit_callees(body)
             return True
         changed = self._run_stage(body, "first")
-        if _must_compile(body.definition):
+        if must_compile(body.definition):
             return changed
         if self._plans(body):
             priced = functools.cache(lambda: PricedFunction(self._pricing, body))
@@ -161,7 +148,7 @@ class _Rewriter:
 
     def _replacement(self, body: Body, name: str) -> Body | None:
         _, found = self._replacer.replacement(body, body.nodes[name], self._is_a_choice)
-        return None if isinstance(found, str) else found.template.body
+        return None if isinstance(found, str) else found.template
 
     def _plan(self, body: Body) -> bool:
         faults: list[str] = []
@@ -266,7 +253,7 @@ class _Rewriter:
 
     def _estimate_of(self, body: Body, node: Proto, calls: Sequence[Call]) -> Estimate:
         """What the node's functions add. A loop over a sequence is in its own function's plan, with all its turns."""
-        if node.op in LOOPS and not self._pricing.runs_steps(body, [call.function for call in calls]):
+        if node.op in LOOPS and not self._pricing.runs_steps(call.function for call in calls):
             return Estimate()
         estimates = [self.estimates.get(call, Estimate()) for call in calls]
         if node.op in CONDITIONALS:  # beside a fused RNN kernel, Keras 2 has a loop for masks that the kernel refuses
@@ -274,7 +261,7 @@ class _Rewriter:
         return functools.reduce(Estimate.plus, estimates)
 
     def _call_of(self, body: Body, node: Proto, function: str) -> Call:
-        call, definition = _call(body, node, function), self._library_of(body, function).definition(function)
+        call, definition = _call(body, node, function), self._library[function].definition
         if node.op in DATASET_LOOPS:  # the function takes an element in place of the dataset, and the captures last
             shift = len(definition.signature.input_arg) - len(body.inputs(node))
             resources = frozenset(position + shift for position in call.cpu_resources)
@@ -283,30 +270,18 @@ class _Rewriter:
             return Call(function, call.on_cpu)  # all calls share one copy, as they share one interface
         return call
 
-    def _library_of(self, body: Body, function: str) -> Library:
-        owner = next((library for library in body.called_libraries if library.has(function)), None)
-        if owner is None and body.call.function in self.result.libraries:
-            owner = body.library
-        return self.result.libraries.setdefault(function, owner) if owner else self._library
-
     def _callees(self, body: Body, node: Proto) -> list[Any]:
         callees = named_functions(node)
         if node.op == "ScanDataset" and attrs_of(node)["use_default_device"]:
             return []
-        if node.op in CONDITIONALS and not self._may_plan:
+        if node.op in CONDITIONALS and not self._may_plan and interface_of(body.definition):
             # Beside a fused RNN kernel, Keras 2 has a loop for masks that the kernel refuses. Only a plan helps there.
-            fused = [c for c in callees if _has_fused_rnn(self._library_of(body, c.name).definition(c.name).node_def)]
-            if fused and "api_implements" in body.definition.attr:
-                return fused
+            return [each for each in callees if any(map(is_fused_rnn, body.callee(each.name).by_op))] or callees
         return callees
 
 
-def _has_fused_rnn(nodes: Sequence[Any]) -> bool:
-    return any(is_fused_rnn(node.op) for node in nodes)
-
-
-def _must_compile(definition: Proto) -> bool:
-    return "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b
+def _preferred_device(body: Body) -> bytes | None:
+    return getattr(body.definition.attr.get("api_preferred_device"), "s", None)
 
 
 def _call(body: Body, node: Proto, function: str) -> Call:
@@ -329,18 +304,36 @@ def _is_on_cpu(body: Body, reference: str) -> bool:
     return name in body.moves.all_on_cpu or body.arguments.get(name) in body.call.cpu_tensors
 
 
-def _role(library: Library, function: str) -> list[bool]:
+def _role(definition: Proto) -> list[bool]:
     """Whether an implementation is a forward pass, a backward pass or neither."""
-    return [name in library.definition(function).attr for name in _INTERFACE_ATTRS]
+    return [name in definition.attr for name in _INTERFACE_ATTRS]
 
 
 def rewritten(trace: Trace, target: Target, selection: Selection) -> Trace:
-    library = _TraceLibrary(trace.functions)
+    nodes = {name: {node.name: node for node in function.nodes} for name, function in trace.functions.items()}
+
+    def shapes(function: str, node: str) -> Shapes:
+        return [output.shape for output in nodes[function][node].outputs] if node in nodes[function] else None
+
+    library = Library()
+    for name, function in trace.functions.items():
+        library[name] = TracedFunction(function.definition, functools.partial(shapes, name))
     on_cpu = frozenset(i for i, argument in enumerate(trace.arguments) if argument.device == "CPU")
     resources = frozenset(i for i in on_cpu if trace.arguments[i].kind not in ("data", "constant"))
     call = Call(trace.entry, trace.device_scope == "CPU", resources, cpu_tensors=on_cpu - resources)
     result = rewrite(call, library, target, selection, Extent.of(trace.batch_size, trace.sequence_length))
-    functions = _read(result, library)
+    library.update({name: TracedFunction(body.definition, body.shapes) for name, body in result.bodies.items()})
+    reader = FunctionReader(library)
+
+    def origin(body: Body | None, name: str) -> Origin:
+        function, node = body.sources.get(name, (body.call.function, name)) if body else ("", "")
+        return nodes[function][node].origin if node in nodes.get(function, ()) else Origin()
+
+    def read(name: str) -> Function:
+        origins = functools.partial(origin, result.bodies.get(name))
+        return trace.functions.get(name) or reader.read(library[name].definition, library[name].shapes, origins)
+
+    functions = reachable([result.entry], read, library.implementations)
     return dataclasses.replace(
         trace,
         entry=result.entry,
@@ -348,62 +341,3 @@ def rewritten(trace: Trace, target: Target, selection: Selection) -> Trace:
         compiled_with_xla=bool(functions[result.entry].attrs.get("_XlaMustCompile")),
         rewrites=result.changes,
     )
-
-
-class _TraceLibrary:
-    def __init__(self, functions: Mapping[str, Function]) -> None:
-        self.functions = functions
-        self._nodes: dict[str, dict[str, BodyNode]] = {}
-
-    def node(self, function: str, name: str) -> BodyNode | None:
-        if function not in self._nodes:
-            nodes = self.functions[function].nodes if function in self.functions else ()
-            self._nodes[function] = {node.name: node for node in nodes}
-        return self._nodes[function].get(name)
-
-    def has(self, function: str) -> bool:
-        return function in self.functions
-
-    def definition(self, function: str) -> Any:
-        return self.functions[function].definition
-
-    def shapes(self, function: str, node: str) -> Sequence[Shape] | None:
-        found = self.node(function, node)
-        return None if found is None else [output.shape for output in found.outputs]
-
-    def implementations(self, interface: str) -> Sequence[str]:
-        return sorted(name for name, each in self.functions.items() if each.attrs.get("api_implements") == interface)
-
-
-def _read(result: RewrittenFunction, traced: _TraceLibrary) -> dict[str, Function]:
-    """Every function that the new entry can reach."""
-    reader = FunctionReader({**traced.functions, **result.bodies})
-
-    def read(name: str) -> Function:
-        if name in traced.functions:
-            return traced.functions[name]
-        if name not in result.bodies:
-            library: Library = next(each for each in result.libraries.values() if each.has(name))
-            return reader.read(library.definition(name), lambda node: library.shapes(name, node), lambda _: Origin())
-        body = result.bodies[name]
-
-        def origin(node: str) -> Origin:
-            found = traced.node(*body.sources.get(node, (body.call.function, node)))
-            return found.origin if found else Origin()
-
-        return reader.read(body.definition, body.shapes, origin)
-
-    functions: dict[str, Function] = {}
-    pending = [
-        result.entry,
-        *(name for name, body in result.bodies.items() if "api_implements" in body.definition.attr),
-    ]
-    while pending:
-        name = pending.pop(0)
-        if name not in functions:
-            function = functions[name] = read(name)
-            pending += sorted({callee for kind in {node.kind for node in function.nodes} for callee in kind.callees})
-            pending += (
-                traced.implementations(function.attrs["api_implements"]) if "api_implements" in function.attrs else ()
-            )
-    return functions

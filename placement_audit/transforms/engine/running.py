@@ -41,11 +41,10 @@ from placement_audit.transforms.selection import (
 @dataclass(frozen=True)
 class _Registered:
     entry: bytes
-    functions: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     estimate: Estimate | None = None
     error: str | None = None  # why it must not run
-    libraries: tuple[object, ...] = ()  # held, so that the functions which replacements call stay registered
+    functions: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closing it frees them
     told: MutableSet[object] = field(default_factory=weakref.WeakSet)  # the handles that have counted the changes
 
 
@@ -83,7 +82,7 @@ class Runner:
 
     def _register(self, name: bytes, on_cpu: bool, arguments: Sequence[Any], target: Target) -> _Registered:
         faults: list[str] = []
-        with errors.reported(f"Rewriting {name.decode()}", faults), contextlib.ExitStack() as undo:
+        with errors.reported(f"Rewriting {name.decode()}", faults):
             graph = runtime_functions.graph_being_called(name)
             held = frozenset(i for i, x in enumerate(arguments) if ":CPU:" in x.device)
             resources = frozenset(i for i in held if arguments[i].dtype == tf.resource)
@@ -91,13 +90,8 @@ class Runner:
             with collector_paused():
                 library = RuntimeLibrary(call.function, graph)
                 result = rewrite(call, library, target, self.selection, _extent(graph, arguments))
-            for function, body in result.bodies.items():
-                runtime_functions.add_function(body.definition)
-                undo.callback(runtime_functions.remove_function, function)
-            undo.pop_all()
             error = next((would_be_wrong(change.op, change.reason or "") for change in result.unsafe), None)
-            functions, libraries = tuple(result.bodies), tuple(result.libraries.values())
-            return _Registered(result.entry.encode(), functions, result.changes, result.estimate, error, libraries)
+            return _Registered(result.entry.encode(), result.changes, result.estimate, error, result.register())
         refusal = Change("", "A function", 1, faults[0])
         return _Registered(name, changes=(refusal,), error=None if on_cpu else would_be_wrong(refusal.op, faults[0]))
 
@@ -124,8 +118,7 @@ def _free(name: bytes) -> None:
         runner.chosen.pop((name, False), None)
         runner.chosen.pop((name, True), None)
     for version in _registered.pop(name, {}).values():
-        for function in version.functions:
-            runtime_functions.remove_function(function)
+        version.functions.close()
 
 
 def redirecting(runner: Runner) -> contextlib.ExitStack:

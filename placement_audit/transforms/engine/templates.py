@@ -6,20 +6,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from placement_audit.compat.graph_building import without_needless_work
-from placement_audit.compat.graphs import attrs_of, function_attrs, is_list, op_def, raw_op, shape_of
+from placement_audit.compat.graph_building import without_needless_work, without_stacks
+from placement_audit.compat.graphs import attrs_of, is_list, op_def, raw_op, shape_of
 from placement_audit.compat.lazy import Tensor
-from placement_audit.compat.runtime_functions import RuntimeLibrary
+from placement_audit.compat.runtime_functions import Library, RuntimeLibrary, ShapeLookup, TracedFunction
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
-from placement_audit.graph.trace import Shape
 from placement_audit.targets import Target
 from placement_audit.transforms import registry
-from placement_audit.transforms.engine import constants
-from placement_audit.transforms.engine.body import Body, Library
+from placement_audit.transforms.engine.body import Body
 from placement_audit.transforms.engine.constants import DTYPES, MAX_ELEMENTS, as_value
 from placement_audit.transforms.op import Op, Operand, is_known
 from placement_audit.transforms.registry import OpRewrite
@@ -89,54 +86,31 @@ def as_seen_by_replacement(op: Op, with_shapes: bool) -> Op:
     return Op(op.type, op.attrs, inputs, reduced(op.outputs), op.target)
 
 
-class TracedLibrary:
-    """A replacement's own function. TensorFlow's copy is kept only if it calls others, which live as long as it."""
+def traced(build: Callable[..., Any], operands: Sequence[Operand]) -> tuple[str, Library]:
+    """The name of a replacement's function, and it with those that it calls. The runtime keeps only the latter."""
 
-    def __init__(self, build: Callable[..., Any], operands: Sequence[Operand]) -> None:
-        def replacement(*tensors: Any) -> list[Any]:
-            return as_outputs(build(*map(_constant_or, operands, tensors)))
+    def replacement(*tensors: Any) -> list[Any]:
+        return as_outputs(build(*map(_constant_or, operands, tensors)))
 
-        with tf.init_scope(), without_needless_work():
-            specs = [tf.TensorSpec(operand.shape, operand.dtype) for operand in operands]
-            concrete = tf.function(replacement, autograph=False).get_concrete_function(*specs)
-        if concrete.captured_inputs:
-            raise ValueError("the replacement captures a tensor")
-        self._definition = definition = concrete.function_def
-        self.name: str = definition.signature.name
-        runtime = RuntimeLibrary(self.name, concrete.graph)
-        names = [item.name for item in (*definition.signature.input_arg, *definition.node_def)]
-        self._shapes = {name: runtime.shapes(self.name, name) for name in names}
-        self.callees = runtime if any(function_attrs(node.op) for node in definition.node_def) else None
-        self._keeps_callees = self.callees and concrete
-
-    def has(self, function: str) -> bool:
-        return self.callees is not None and self.callees.holds(function)
-
-    def definition(self, function: str) -> Any:
-        return self._definition if function == self.name or not self.callees else self.callees.definition(function)
-
-    def shapes(self, function: str, node: str) -> Sequence[Shape] | None:
-        return (
-            self._shapes.get(node) if function == self.name or not self.callees else self.callees.shapes(function, node)
-        )
-
-    def implementations(self, interface: str) -> Sequence[str]:
-        return ()
+    with tf.init_scope(), without_needless_work(), without_stacks():
+        specs = [tf.TensorSpec(operand.shape, operand.dtype) for operand in operands]
+        concrete = tf.function(replacement, autograph=False).get_concrete_function(*specs)
+    if concrete.captured_inputs:
+        raise ValueError("the replacement captures a tensor")
+    own = TracedFunction.of(concrete.function_def, concrete.graph)
+    name = own.definition.signature.name
+    shapes = {
+        item.name: own.shapes(item.name) for item in (*own.definition.signature.input_arg, *own.definition.node_def)
+    }
+    runtime = RuntimeLibrary(name, concrete.graph)
+    callees = {callee: runtime[callee]._replace(owner=concrete) for callee in runtime.held}
+    return name, Library({name: TracedFunction(own.definition, shapes.get), **callees})
 
 
 def _constant_or(operand: Operand, tensor: Tensor) -> Any:
-    if operand.dtype in constants.DTYPES and is_known(operand.value) and operand.value != ():
+    if operand.dtype in DTYPES and is_known(operand.value) and operand.value != ():
         return tf.constant(operand.value, operand.dtype, operand.shape if is_known(operand.shape) else None)
     return tensor
-
-
-@dataclass(frozen=True)
-class Template:
-    """A replacement's nodes, after those that need it have been replaced in turn."""
-
-    body: Body
-    on_gpu: frozenset[str]  # the nodes that may be given the original's device
-    libraries: tuple[Library, ...]  # of the functions that its nodes call
 
 
 class Spliced(NamedTuple):
@@ -144,22 +118,20 @@ class Spliced(NamedTuple):
     effects: list[str]  # the nodes that must have run when the replaced one would have
 
 
-def splice(
-    template: Template, body: Body, node: Proto, inputs: Sequence[str], shapes: Callable[[str], Sequence[Shape] | None]
-) -> Spliced:
+def splice(template: Body, body: Body, node: Proto, inputs: Sequence[str], shapes: ShapeLookup) -> Spliced:
     """Add the template's nodes beside `node`. `shapes` gives those of a template's node."""
-    definition = template.body.definition
-    given = dict(zip(template.body.arguments, inputs, strict=True))
+    definition = template.definition
+    given = dict(zip(template.arguments, inputs, strict=True))
     waits = [reference for reference in node.input if reference[0] == "^"]
     prefix = f"{node.name}/"
-    while any(prefix + name in body.nodes for name in template.body.nodes):
+    while any(prefix + name in body.nodes for name in template.nodes):
         prefix += "new/"
 
     def renamed(reference: str) -> str:
         return f"^{prefix}{reference[1:]}" if reference[0] == "^" else given.get(reference) or prefix + reference
 
     source = body.call.function, node.name
-    for name, inner in template.body.nodes.items():
+    for name, inner in template.nodes.items():
         added = body.definition.node_def.add()
         added.CopyFrom(inner)
         added.name = prefix + name
@@ -168,11 +140,11 @@ def splice(
         ]
         if waits and (not inner.input or not given.keys().isdisjoint(inner.input)):
             added.input.extend(waits if inner.op != "Const" or not inputs else ())
-        if node.device and not inner.device and name in template.on_gpu:
+        if node.device and not inner.device and template.has_kernel(inner):
             added.device = node.device
         added.attr.pop("_class", None)
         body.adopt(added, source, functools.partial(shapes, name))
     outputs = [renamed(definition.ret[output.name]) for output in definition.signature.output_arg]
     effects = [prefix + name for name in definition.control_ret.values()]
-    body.called_libraries += template.libraries
+    body.library.update(template.library.owned())
     return Spliced(outputs, [*effects, *(output.partition(":")[0] for output in outputs)])

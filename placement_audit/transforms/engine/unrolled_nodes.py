@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import graphlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from placement_audit.compat.graphs import NodeDef, attrs_of, function_attrs, op_def
+from placement_audit.compat.graphs import NodeDef, attrs_of, is_stateful, op_def
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
 from placement_audit.graph.trace import Shape
-from placement_audit.transforms.engine.body import Body
+from placement_audit.transforms.engine.body import Body, node_name
 from placement_audit.transforms.op import Operand, Refusal
 
 
@@ -106,7 +105,7 @@ class NewNodes:
         """Add the nodes that these tensors or nodes depend on, and return how many they are."""
         live, pending = set(), list(needed)
         while pending:
-            name = pending.pop().lstrip("^").partition(":")[0]
+            name = node_name(pending.pop())
             if name in self._added and name not in live:
                 live.add(name)
                 pending.extend(self._added[name].node.input)
@@ -142,36 +141,6 @@ def step_of(body: Body, node: Proto) -> Step:
         outputs,
         None if is_stateful(node) else key,
     )
-
-
-def is_stateful(node: Proto) -> bool:
-    return bool(getattr(op_def(node.op), "is_stateful", True))  # an old `Defun` has no op definition
-
-
-def in_order(body: Body) -> list[Any]:
-    """The nodes, each after those that it reads or waits for."""
-    sources = {name: [x.lstrip("^").partition(":")[0] for x in node.input] for name, node in body.nodes.items()}
-    return [body.nodes[name] for name in graphlib.TopologicalSorter(sources).static_order() if name in body.nodes]
-
-
-def callees(node: Proto) -> list[str]:
-    if op_def(node.op) is None:
-        return [node.op]
-    attrs = attrs_of(node) if function_attrs(node.op) else {}
-    named = [attrs[attr] for attr in function_attrs(node.op)]
-    return [name for names in named for name in ([names] if isinstance(names, str) else names)]
-
-
-def nodes_under(body: Body, functions: Iterable[str]) -> Iterator[Any]:
-    """The nodes of these functions and of all that they call."""
-    pending = list(dict.fromkeys(functions))
-    seen = set(pending)
-    while pending:
-        for node in body.callee(pending.pop()).nodes.values():
-            yield node
-            new = [name for name in callees(node) if name not in seen]
-            seen.update(new)
-            pending += new
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import networkx
 
-from placement_audit.compat.graphs import NodeDef, attrs_of
+from placement_audit.compat.graphs import NodeDef, attrs_of, callees, interface_of, is_stateful, must_compile
 from placement_audit.compat.lazy import Tensor
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
@@ -23,10 +23,6 @@ from placement_audit.transforms.engine.unrolled_nodes import (
     TensorList,
     TurnSite,
     Value,
-    callees,
-    in_order,
-    is_stateful,
-    nodes_under,
     step_of,
 )
 from placement_audit.transforms.op import Operand, Refusal, is_known
@@ -107,8 +103,8 @@ def can_inline(body: Body, node: Proto) -> bool:
     """Whether it is a plain call. Grappler swaps Keras 2's RNN functions, and XLA compiles its own."""
     if node.op not in CALLS:
         return False
-    attrs = body.callee(node.attr["f"].func.name).definition.attr
-    return "api_implements" not in attrs and not ("_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b)
+    definition = body.callee(node.attr["f"].func.name).definition
+    return not (interface_of(definition) or must_compile(definition))
 
 
 class Evaluator:
@@ -123,7 +119,7 @@ class Evaluator:
 
     def _read(self, function: str) -> list[Step]:
         callee = self._body.callee(function)
-        return [step_of(callee, node) for node in in_order(callee)]
+        return [step_of(callee, node) for node in callee.in_order()]
 
     def run(self, step: Step, inputs: Sequence[Any], waits: Waits, device: str = "") -> tuple[list[Any], Waits]:
         """The node's outputs, and the nodes that whatever waited for it must wait for."""
@@ -144,17 +140,16 @@ class Evaluator:
             return [self.draws[site].next(inputs[0])], ()
         if node.op == "Identity" and not waits:
             return [inputs[0]], ()
-        if (
-            node.op == "Tile" and step.attrs["T"] == "bool"
-        ):  # Keras tiles a mask on every turn, and the GPU tiles floats
-            (output,) = step.outputs.values()
-            sources, result = (
-                [self._nodes.cast(site, inputs[0], "float32"), inputs[1]],
-                Operand("float32", output.shape),
-            )
-            tiled = self._nodes.make("Tile", site, sources, [result], T="float32", Tmultiples=step.attrs["Tmultiples"])
-            return [self._nodes.cast(site, tiled[0], "bool")], waits
+        if node.op == "Tile" and step.attrs["T"] == "bool":
+            return [self._tiled_mask(step, site, *inputs)], waits
         return self._copy(step, inputs, waits, site)
+
+    def _tiled_mask(self, step: Step, site: TurnSite, mask: Value, multiples: Value) -> Value:
+        """Keras tiles a mask on every turn, and the GPU tiles floats."""
+        (output,) = step.outputs.values()
+        inputs, results = [self._nodes.cast(site, mask, "float32"), multiples], [Operand("float32", output.shape)]
+        (tiled,) = self._nodes.make("Tile", site, inputs, results, T="float32", Tmultiples=step.attrs["Tmultiples"])
+        return self._nodes.cast(site, tiled, "bool")
 
     def _copy(self, step: Step, inputs: Sequence[Value], waits: Waits, site: TurnSite) -> tuple[list[Any], Waits]:
         node, results = step.node, list(step.outputs.values())
@@ -172,7 +167,8 @@ class Evaluator:
     def _loop(self, step: Step, values: Sequence[Any], waits: Waits, site: TurnSite) -> tuple[list[Any], Waits]:
         own = self._body.callee(step.attrs["body"]).of_type(*DRAWN_AHEAD)
         ahead = {id(node) for node in own if is_seeded(node)}
-        stateful = [x for x in nodes_under(self._body, callees(step.node)) if is_stateful(x) and id(x) not in ahead]
+        inner = (node for body in self._body.tree.reachable(callees(step.node)) for node in body.nodes.values())
+        stateful = [node for node in inner if is_stateful(node) and id(node) not in ahead]
         if any(map(is_seeded, stateful)):
             raise Refusal("the copies of a seeded random op in it would all draw the same numbers")
         outer, effects = self._only_reads, set(waits)
@@ -239,7 +235,7 @@ def _groups(body: Body) -> Iterator[list[Any]]:
     starts = {node.name: found for node in body.of_type(*LIST_MAKERS, *CALLS) if (found := _list_dtypes(body, node))}
     if not starts:
         return
-    ordered, sharing = in_order(body), networkx.empty_graph(starts)
+    ordered, sharing = body.in_order(), networkx.empty_graph(starts)
     for node in ordered:
         for reference in body.inputs(node):
             if (source := reference.partition(":")[0]) in sharing and body.dtype(reference) == "variant":

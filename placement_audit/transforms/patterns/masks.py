@@ -11,7 +11,7 @@ The gradient may be in another function, which is given no mask. So a note of ea
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.compat.types import Proto
@@ -19,7 +19,7 @@ from placement_audit.targets.defects import defects_of
 from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
 from placement_audit.transforms.cases import Draw
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import sizes, widen
+from placement_audit.transforms.ops.building_blocks import widen
 from placement_audit.transforms.patterns import recurrent_layers
 from placement_audit.transforms.patterns.recurrent_layers import CONDITIONALS, COPIES, FORWARD
 from placement_audit.transforms.registry import function_rewrite
@@ -71,96 +71,117 @@ def _whole_lengths(sequences: Tensor, axis: int) -> Tensor:
         return tf.fill([shape[1 - axis]], shape[axis])
 
 
-class _Packed:
+class _Packed(NamedTuple):
     """The inputs for the fused op and for its gradient, and the indices that lead back. Steps are counted flat."""
 
-    def __init__(self, x: Tensor, h: Tensor, params: Tensor, note: Tensor, attrs: Mapping[str, Any]) -> None:
-        axis, self.is_lstm = time_axis(attrs), attrs.get("rnn_mode", "lstm") == "lstm"
-        *self.shape, self.width = sizes(tf.ensure_shape(x, [None] * 3))
-        self.units = sizes(tf.ensure_shape(h, [None] * 3))[2]
-        self.count, self.batch = self.shape[0] * self.shape[1], self.shape[1 - axis]
-        with tf.device("CPU"):
-            sources = self._find_indices(note, axis)
-        rows = tf.reshape(x, [self.count, self.width])
-        if self.is_lstm:
-            padding = tf.one_hot([self.width], self.width + 1)
-            rows = tf.concat([tf.pad(rows, [[0, 0], [0, 1]]), tf.cast(padding, x.dtype)], 0)
-            gates = tf.constant([[-_SATURATION], [_SATURATION], [0], [0]], x.dtype)  # input, forget, cell, output
-            kernel, rest = self.split(params, self.width)
-            params = _join(tf.concat([kernel, tf.reshape(tf.tile(gates, [1, self.units]), [-1, 1])], 1), rest)
-        # With whole lengths, a kernel that does read them gives the same.
-        lengths = _whole_lengths(x, axis)
-        self.inputs = {"input": tf.gather(rows, sources), "input_h": h, "params": params, "sequence_lengths": lengths}
+    input: Tensor
+    params: Tensor
+    sequence_lengths: Tensor  # whole, so that a kernel which does read them gives the same
+    places: Tensor  # for each step of the layer, the op's step
+    sources: Tensor  # the other way round
+    # These two point into the op's outputs, followed by the initial states and a row of zeros.
+    outputs: Tensor
+    last: Tensor
 
-    def _find_indices(self, note: Tensor, axis: int) -> Tensor:
-        """Returns the row of the input for each step of the op; for an LSTM's padding, one past the last."""
+    def inputs(self, h: Tensor, c: Tensor) -> dict[str, Tensor]:
+        lengths = self.sequence_lengths
+        return {"input": self.input, "input_h": h, "input_c": c, "params": self.params, "sequence_lengths": lengths}
+
+
+def _pack(x: Tensor, h: Tensor, params: Tensor, note: Tensor, axis: int, is_lstm: bool) -> _Packed:
+    width, units, shape = _width(x), _width(h), tf.shape(x)
+    with tf.device("CPU"):
+        shape = shape[:2]
+        lengths = tf.unstack(shape, 2)
+        batch, steps, count = lengths[1 - axis], lengths[axis], tf.reduce_prod(shape, 0)
         noted = tf.cast(tf.reshape(note, [-1]), tf.int32)[_HEADER:]
-        kinds = tf.reshape(tf.concat([noted, tf.fill([self.count], _VALID)], 0)[: self.count], self.shape)
-        valid, (batch_stride, stride) = tf.equal(kinds, _VALID), (self.shape[1], 1) if axis else (1, self.shape[1])
-        row = tf.expand_dims(tf.range(self.batch), axis)
-        step, start = tf.expand_dims(tf.range(self.shape[axis]), 1 - axis), row * batch_stride
-        seen = tf.cumsum(tf.cast(valid, tf.int32), axis)
-        total = tf.reduce_sum(tf.cast(valid, tf.int32), axis, keepdims=True)
-        self.places = start + stride * tf.where(valid, seen - 1, total + step - seen)
-        self.sources = tf.reshape(tf.math.invert_permutation(tf.reshape(self.places, [-1])), self.shape)
-        # These two point into the op's outputs, followed by the initial states and a row of zeros.
-        is_shown = tf.not_equal(kinds, _GIVES_ZERO) & (seen > 0)
-        self.outputs = tf.where(is_shown, start + stride * (seen - 1), self.count + self.batch)
-        self.last = tf.where(total > 0, start + stride * (total - 1), self.count + row)
-        self.readers = tf.concat([tf.reshape(self.outputs, [-1]), tf.reshape(self.last, [-1])], 0)
-        return tf.where(step < total, self.sources, self.count) if self.is_lstm else self.sources
+        kinds = tf.reshape(tf.concat([noted, tf.fill([count], _VALID)], 0)[:count], shape)
+        valid, flat = tf.equal(kinds, _VALID), tf.reshape(tf.range(count), shape)
+        stride = 1 if axis else batch
+        advance = tf.where(valid, stride, 0)
+        seen, total = tf.cumsum(advance, axis), tf.reduce_sum(advance, axis, keepdims=True)
+        before = tf.reduce_min(flat, axis, keepdims=True) - stride
+        latest, final = before + seen, before + total
+        places = tf.where(valid, latest, flat + total - seen)
+        sources = tf.reshape(tf.math.invert_permutation(tf.reshape(places, [-1])), shape)
+        outputs = tf.where(tf.not_equal(kinds, _GIVES_ZERO) & (seen > 0), latest, count + batch)
+        last = tf.where(total > 0, final, count + tf.expand_dims(tf.range(batch), axis))
+        taken = tf.where(flat <= final, sources, count) if is_lstm else sources  # an LSTM's padding is one more row
+        whole = tf.fill([batch], steps)
+    rows = tf.reshape(x, [-1, width])
+    if is_lstm:
+        rows = tf.concat([tf.pad(rows, [[0, 0], [0, 1]]), tf.cast(tf.one_hot([width], width + 1), x.dtype)], 0)
+        gates = tf.constant([[-_SATURATION], [_SATURATION], [0], [0]], x.dtype)  # input, forget, cell, output
+        kernel, rest = _split(params, units, width)
+        params = _join(tf.concat([kernel, tf.reshape(tf.tile(gates, [1, units]), [-1, 1])], 1), rest)
+    return _Packed(tf.gather(rows, taken), params, whole, places, sources, outputs, last)
 
-    def split(self, params: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
-        """An LSTM's input weights, with a column for each feature, and its other parameters."""
-        kernel, rest = tf.split(params, tf.stack([4 * self.units * width, -1]), num=2)
-        return tf.reshape(kernel, [-1, width]), rest
 
-    def rows(self, states: Tensor) -> Tensor:
-        return tf.reshape(states, [-1, self.units])
+def _width(x: Tensor) -> Tensor:
+    return (x.shape.rank and x.shape[-1]) or tf.shape(x)[-1]
+
+
+def _split(params: Tensor, units: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    """An LSTM's input weights, with a column for each feature, and its other parameters."""
+    kernel, rest = tf.split(params, tf.stack([4 * units * width, -1]), num=2)
+    return tf.reshape(kernel, [-1, width]), rest
 
 
 def _join(kernel: Tensor, rest: Tensor) -> Tensor:
     return tf.concat([tf.reshape(kernel, [-1]), rest], 0)
 
 
+def _is_lstm(attrs: Mapping[str, Any]) -> bool:
+    return bool(attrs.get("rnn_mode", "lstm") == "lstm")
+
+
 def masked(
     fused: Callable[..., Any], x: Tensor, h: Tensor, c: Tensor, params: Tensor, note: Tensor, attrs: Mapping[str, Any]
 ) -> list[Tensor]:
     """The outputs of CudnnRNNV3, which is given as `fused`. A tape can differentiate this."""
-    packed = _Packed(x, h, params, note, attrs)
-    y, _, last_c, reserve, _ = fused(**packed.inputs, input_c=c, **attrs)
-    table = tf.concat([packed.rows(y), packed.rows(h), tf.zeros([1, packed.units], y.dtype)], 0)
-    return [tf.gather(table, packed.outputs), tf.gather(table, packed.last), last_c, reserve, note]
+    return [*_run(fused, _pack(x, h, params, note, time_axis(attrs), _is_lstm(attrs)), h, c, attrs), note]
 
 
-def _forward(x: Tensor, h: Tensor, c: Tensor, params: Tensor, note: Tensor, attrs: Any) -> list[Tensor]:
-    return masked(tf.raw_ops.CudnnRNNV3, x, h, c, params, note, dict(attrs))
+def _run(fused: Callable[..., Any], packed: _Packed, h: Tensor, c: Tensor, attrs: Mapping[str, Any]) -> list[Tensor]:
+    y, _, last_c, reserve, _ = fused(**packed.inputs(h, c), **attrs)
+    units = _width(h)
+    table = tf.concat([tf.reshape(y, [-1, units]), tf.reshape(h, [-1, units]), tf.zeros([1, units], y.dtype)], 0)
+    return [tf.gather(table, packed.outputs), tf.gather(table, packed.last), last_c, reserve]
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    x, h, c, params, _, y, last_h, last_c, dy, dh, dc, reserve, note, attrs = arguments
-    packed = _Packed(x, h, params, note, dict(attrs))
-    gradients = widen(tf.concat([packed.rows(dy), packed.rows(dh)], 0))
-    table = tf.math.unsorted_segment_sum(gradients, packed.readers, packed.count + packed.batch + 1)
-    to_outputs, to_initial, _ = tf.split(tf.cast(table, dy.dtype), tf.stack([packed.count, packed.batch, 1]), num=3)
+def _forward(h: Tensor, c: Tensor, note: Tensor, *rest: Any) -> list[Tensor]:
+    *packed, attrs = rest
+    return [*_run(tf.raw_ops.CudnnRNNV3, _Packed(*packed), h, c, dict(attrs)), note]
+
+
+def _backward(h: Tensor, c: Tensor, *rest: Any) -> list[Tensor]:
+    y, last_h, last_c, dy, dh, dc, reserve, *parts, attrs = rest
+    packed, units, width = _Packed(*parts), _width(h), _width(parts[0])
+    with tf.device("CPU"):
+        readers = tf.concat([tf.reshape(packed.outputs, [-1]), tf.reshape(packed.last, [-1])], 0)
+        counts = tf.stack([tf.size(packed.outputs), tf.size(packed.last), 1])
+        segments = tf.reduce_sum(counts)
+    gradients = widen(tf.concat([tf.reshape(dy, [-1, units]), tf.reshape(dh, [-1, units])], 0))
+    table = tf.math.unsorted_segment_sum(gradients, readers, segments)
+    to_outputs, to_initial, _ = tf.split(tf.cast(table, dy.dtype), counts, num=3)
+    output, state_shape = tf.gather(tf.reshape(y, [-1, units]), packed.sources), tf.shape(h)
     dx, dh0, dc0, dparams = tf.raw_ops.CudnnRNNBackpropV3(
-        **packed.inputs,
-        input_c=c,
-        output=tf.gather(packed.rows(y), packed.sources),
+        **packed.inputs(h, c),
+        output=output,
         output_h=last_h,
         output_c=last_c,
-        output_backprop=tf.reshape(to_outputs, [*packed.shape, packed.units]),
-        output_h_backprop=tf.broadcast_to(tf.constant(0, h.dtype), tf.shape(h)),
+        output_backprop=tf.reshape(to_outputs, tf.shape(output)),
+        output_h_backprop=tf.broadcast_to(tf.constant(0, h.dtype), state_shape),
         output_c_backprop=dc,
         reserve_space=reserve,
         host_reserved=tf.constant(0, tf.int8),
         **dict(attrs),
     )
-    dx = tf.reshape(dx, [packed.count, packed.width + int(packed.is_lstm)])
-    if packed.is_lstm:
-        kernel, rest = packed.split(dparams, packed.width + 1)
-        dx, dparams = dx[:, :-1], _join(kernel[:, :-1], rest)
-    return [tf.gather(dx, packed.places), dh0 + tf.reshape(to_initial, tf.shape(h)), dc0, dparams]
+    dx = tf.reshape(dx, [-1, width])
+    if _is_lstm(dict(attrs)):
+        kernel, others = _split(dparams, units, width)
+        dx, dparams = dx[:, :-1], _join(kernel[:, :-1], others)
+    return [tf.gather(dx, packed.places), dh0 + tf.reshape(to_initial, state_shape), dc0, dparams]
 
 
 def check_layout(attrs: Mapping[str, Any], state_shape: Any) -> None:
@@ -187,7 +208,7 @@ def _needs_mask(body: Body, node: Proto) -> bool:
         if source is not None and source.op == FORWARD:
             return _needs_mask(body, source)
         name = attrs["forward_function_name"].s.decode() if "forward_function_name" in attrs else ""
-        if source is not None or not body.library.has(name):
+        if source is not None or name not in body.library:
             return True
         forward = body.callee(name)
         return any(_needs_mask(forward, each) for each in forward.of_type(FORWARD))
@@ -265,6 +286,7 @@ def _example(draw: Draw) -> tuple[Any, ...]:
     tolerance=5,
 )
 def honour_masks(body: Body) -> None:
+    padded: dict[str, list[str]] = {FORWARD: [], BACKWARD: []}
     for node in body.of_type(FORWARD, BACKWARD, "CudnnRNN", "CudnnRNNV2"):
         op = body.op(node)
         try:
@@ -272,23 +294,33 @@ def honour_masks(body: Body) -> None:
         except Refusal as refusal:
             body.refused(node, str(refusal))
             continue
-        if node.op in (FORWARD, BACKWARD) and _needs_mask(body, node):
-            inputs, attrs = body.inputs(node), tuple((name, value) for name, value in op.attrs.items() if name != "T")
-            if node.op == FORWARD:
-                inputs[4] = _add_note(body, node, time_axis(op.attrs))
-            body.replace(node, _forward if node.op == FORWARD else _backward, inputs, attrs)
-            body.applied(node)
+        if node.op in padded and _needs_mask(body, node):
+            padded[node.op].append(node.name)
+    for names in filter(None, padded.values()):
+        for name in names:
+            _apply_mask(body, body.nodes[name])
+        body.commit()  # a gradient then reads the very note that its op was given, and one trace of `_pack` serves both
     for test, layer in recurrent_layers.conditions(body):
         # Keras 2 now needs its loop only for an empty sequence, or for a last output that padding can make zero.
         body.replace(test, _never if layer.confuses_state else tf.identity, [test.input[1]])
         body.applied(test)
 
 
+def _apply_mask(body: Body, node: Proto) -> None:
+    attrs = {name: value for name, value in body.op(node).attrs.items() if name != "T"}
+    x, h, c, params, _, *rest = body.inputs(node)
+    note = rest.pop() if node.op == BACKWARD else _add_note(body, node, time_axis(attrs))[0]
+    packed = body.compute(_pack, node, [x, h, params, note], time_axis(attrs), _is_lstm(attrs))
+    build, given = (_backward, rest) if node.op == BACKWARD else (_forward, [note])
+    body.replace(node, build, [h, c, *given, *packed], tuple(attrs.items()))
+    body.applied(node)
+
+
 def _never(condition: Tensor) -> Tensor:
     return tf.logical_and(condition, False)
 
 
-def _add_note(body: Body, fused: Proto, axis: int) -> str:
+def _add_note(body: Body, fused: Proto, axis: int) -> list[str]:
     layer = recurrent_layers.masked_layer(body, fused)
     if layer is None:
         return body.compute(note_of_lengths, fused, [fused.input[0], fused.input[4]], axis)

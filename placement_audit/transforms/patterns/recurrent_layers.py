@@ -79,7 +79,6 @@ def conditions(body: Body) -> Iterator[tuple[Proto, MaskedLayer]]:
     for node in body.of_type(*CONDITIONALS) if "api_implements" in body.definition.attr else ():
         test = body.producer(body.origin(node.input[0], ("Identity", "Squeeze")))
         branch = body.callee(node.attr["then_branch"].func.name)
-        branch.program = body.program
         for fused in branch.of_type(FORWARD) if test is not None and test.op == "LogicalAnd" else ():
             if layer := masked_layer(branch, fused):
                 yield test, layer

@@ -250,12 +250,11 @@ def split_complex_numbers(body: Body) -> None:
         is_list,
         op_def,  # these import TensorFlow
     )
-    from placement_audit.transforms.engine.unrolled_nodes import in_order
 
     def is_complex(reference: str) -> bool:
         return body.dtype(reference) == _COMPLEX
 
-    nodes = [node for node in in_order(body) if any(map(is_complex, [*body.inputs(node), *body.outputs(node)]))]
+    nodes = [node for node in body.in_order() if any(map(is_complex, [*body.inputs(node), *body.outputs(node)]))]
     if any(map(body.is_pinned, nodes)) or body.target.kernels.find("Mul", "GPU", {"T": _COMPLEX}):
         return
     if any(map(is_complex, [*body.arguments, *body.definition.ret.values()])):
