@@ -8,6 +8,7 @@ import json
 import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import click
@@ -21,7 +22,6 @@ from placement_audit.transforms import registry, selection
 
 # What to print as text, and the same for `--format json`.
 _Answer = tuple[list[str], dict[str, Any]]
-_NO_KERNEL = "no kernel"
 
 
 @click.command()
@@ -53,18 +53,18 @@ def ops_command(names: tuple[str, ...], target: str | None, diff: tuple[str, str
 
 
 def _by_release(names: Sequence[str]) -> _Answer:
-    macs = [builtin.metal(*pair) for pair in builtin.metal_pairs()]
-    cuda = resolve("cuda")
+    macs, cuda, plugin = builtin.metal_targets()[::-1], resolve("cuda"), releases.PLUGINS[-1].version
     lines, data = [], {}
     for op in _known_ops(names, [*macs, cuda]):
-        periods = op_lookup.history(op)[::-1]
-        on_cuda = op_lookup.signatures(cuda.kernels, op)
-        on_cpu = op_lookup.signatures(macs[-1].kernels, op, "CPU")
-        rows = [(_span(period.targets), period.signatures) for period in periods]
-        lines += [op, *_columns([*rows, (cuda.name, on_cuda), (f"the Mac's CPU (tf{macs[-1].tensorflow})", on_cpu)])]
-        lines += [*_macos_note(op, releases.PLUGINS[-1].version), *_rewrite_notes(op), ""]
-        by_target = {target.name: period.signatures for period in periods for target in period.targets[::-1]}
-        data[op] = {name: _dicts(found) for name, found in (by_target | {cuda.name: on_cuda}).items()}
+        found = {target.name: op_lookup.signatures(target.kernels, op) for target in (*macs, cuda)}
+        rows = {_span(list(alike)): shared for shared, alike in groupby((mac.name for mac in macs), found.__getitem__)}
+        rows[cuda.name] = found[cuda.name]
+        rows[f"the Mac's CPU (tf{macs[0].tensorflow})"] = op_lookup.signatures(macs[0].kernels, op, "CPU")
+        lines += [op, *_columns(rows)]
+        if macos := builtin.macos_needed(plugin).get(op):
+            lines.append(f"  tensorflow-metal {plugin} registers these kernels only on macOS {macos} or later.")
+        lines += [*_rewrite_notes(op), ""]
+        data[op] = {name: _dicts(signatures) for name, signatures in found.items()}
     return lines[:-1], {"ops": data, **_rewrites(data)}
 
 
@@ -73,24 +73,18 @@ def _on_target(target: Target, names: Sequence[str]) -> _Answer:
         # An op that a later release brings is no typo: this target has no kernel for it.
         ops = _known_ops(names, [target, resolve("metal"), resolve("cuda")])
         found = {op: op_lookup.signatures(target.kernels, op) for op in ops}
-        heading = f"On the GPU of {target.name}:"
+        lines = [f"On the GPU of {target.name}:", *_columns(found)]
+        notes = [note for op in ops for note in _rewrite_notes(op, target)]
     else:
         found = op_lookup.supported(target.kernels)
-        heading = f"{len(found)} ops have a GPU kernel in {target.name}:"
-    lines = [heading, *_columns(list(found.items()))]
+        lines = [f"{len(found)} ops have a GPU kernel in {target.name}:", *_columns(found)]
+        ops = list(selection.fixable(sorted(registry.by_op().keys() - found.keys()), target))
+        summary = f"enable_rewrites() has a rewrite for {len(ops)} ops that have none: {', '.join(ops)}"
+        notes = textwrap.wrap(summary, 100, subsequent_indent="  ")
     if not target.has_gpu:
         lines.append("This target has no visible GPU, so none of these kernels is in use.")
     data = {"ops": {op: {target.name: _dicts(signatures)} for op, signatures in found.items()}}
-    if target.plugin is None:
-        return lines, data
-    if names:
-        return [*lines, *(note for op in found for note in _rewrite_notes(op, target))], {
-            **data,
-            **_rewrites(found, target),
-        }
-    lacking = selection.fixable(sorted(registry.by_op().keys() - found.keys()), target)
-    summary = f"enable_rewrites() has a rewrite for {len(lacking)} ops that have none: {', '.join(lacking)}"
-    return [*lines, *textwrap.wrap(summary, 100, subsequent_indent="  ")], {**data, **_rewrites(lacking, target)}
+    return (lines + notes, data | _rewrites(ops, target)) if target.plugin else (lines, data)
 
 
 def _rewrite_notes(op: str, target: Target | None = None) -> Iterator[str]:
@@ -141,24 +135,20 @@ def _near(word: str, spellings: list[str]) -> list[str]:
     return list(dict.fromkeys(containing[:5] + difflib.get_close_matches(word, spellings, n=3, cutoff=0.7)))[:6]
 
 
-def _span(targets: list[Target]) -> str:
-    return targets[0].name if len(targets) == 1 else f"{targets[0].name} to {targets[-1].name.removeprefix('metal-')}"
+def _span(newest_first: list[str]) -> str:
+    newest, *older = newest_first
+    return f"{older[-1]} to {newest.removeprefix('metal-')}" if older else newest
 
 
-def _macos_note(op: str, plugin: str) -> Iterator[str]:
-    if macos := builtin.macos_needed(plugin).get(op):
-        yield f"  tensorflow-metal {plugin} registers these kernels only on macOS {macos} or later."
-
-
-def _columns(rows: list[tuple[str, list[Signature]]]) -> Iterator[str]:
-    width = max((len(label) for label, _ in rows), default=0)
-    for label, signatures in rows:
-        for i, signature in enumerate(signatures or [_NO_KERNEL]):
+def _columns(rows: dict[str, list[Signature]]) -> Iterator[str]:
+    width = max(map(len, rows), default=0)
+    for label, signatures in rows.items():
+        for i, signature in enumerate(signatures or ["no kernel"]):
             yield f"  {'' if i else label:{width}}  {signature}"
 
 
 def _dicts(signatures: list[Signature]) -> list[dict[str, object]]:
-    return [signature.to_dict() for signature in signatures]
+    return [{"attrs": dict(each.attrs), "host_memory": each.host_memory} for each in signatures]
 
 
 _OTHERS = """
@@ -179,7 +169,7 @@ def targets_command(target: str | None, format_name: str) -> None:
     write(json.dumps(document, indent=1) if format_name == "json" else "\n".join(lines), Output(format_name))
 
 
-def _listing() -> tuple[list[str], dict[str, Any]]:
+def _listing() -> _Answer:
     table = [("Target", "TensorFlow", "Python", "macOS from", "Ops in the plugin")]
     entries: list[dict[str, Any]] = []
     for version, tensorflows, pythons, macos in reversed(releases.PLUGINS):
@@ -194,10 +184,9 @@ def _listing() -> tuple[list[str], dict[str, Any]]:
     return [*lines, _OTHERS.format(**defaults)], {"targets": entries, "defaults": defaults}
 
 
-def _description(target: Target) -> tuple[list[str], dict[str, Any]]:
+def _description(target: Target) -> _Answer:
     omitted = ("kernels", "measurements", "_fingerprint")
-    names = [field.name for field in dataclasses.fields(target) if field.name not in omitted]
-    facts = {name: getattr(target, name) for name in names}
+    facts = {name: fact for name, fact in vars(target).items() if name not in omitted}
     lines = [f"{name:22}{_spell(value)}" for name, value in facts.items() if name != "caveats"]
     lines += [f"{'caveat':22}{caveat}" for caveat in target.caveats]
     if measured := target.measurements:

@@ -16,9 +16,9 @@ import click
 from placement_audit.cli.output import Output, emit, report_options, write
 from placement_audit.codes import CODES, Code
 from placement_audit.report.explain import Explanation, explain
-from placement_audit.troubleshoot import sources
 from placement_audit.troubleshoot.environment import doctor, setup_report
 from placement_audit.troubleshoot.logs import report_on
+from placement_audit.troubleshoot.sources import Source
 
 
 @click.command("diagnose")
@@ -34,7 +34,7 @@ def diagnose_command(file: str, output: Output) -> None:
         pbpaste | placement-audit diagnose
         python train.py 2>&1 | placement-audit diagnose
     """
-    emit(report_on(sources.from_standard_input() if file == "-" else sources.from_path(file)), output)
+    emit(report_on(_source(file)), output)
 
 
 @click.command("doctor")
@@ -50,9 +50,11 @@ def doctor_command(file: str | None, output: Output) -> None:
     \b
         pip freeze | placement-audit doctor -
     """
-    if file == "-":
-        emit(setup_report.examine_listing(sources.from_standard_input()), output)
-    emit(doctor(None if file is None else Path(file)), output)
+    emit(doctor() if file is None else setup_report.examine_listing(_source(file)), output)
+
+
+def _source(file: str) -> Source:
+    return Source(None if file == "-" else Path(file))
 
 
 MAX_WIDTH = 100

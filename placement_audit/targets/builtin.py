@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Literal
 
 from placement_audit.targets import releases
-from placement_audit.targets.kernels import Attrs
 from placement_audit.targets.table import KernelTable
 from placement_audit.targets.target import Target
 
@@ -28,7 +27,7 @@ Part = Literal["cpu", "macos", "plugin", "cuda"]
 
 
 def lines(part: Part, version: str) -> list[str]:
-    """One table's lines of `notation`, without its header."""
+    """One table's lines of kernels, without its header."""
     return [line for line in _read(part, version) if not line.startswith("#")]
 
 
@@ -40,25 +39,20 @@ def header(part: Part, version: str) -> dict[str, str]:
 
 def macos_needed(plugin: str) -> dict[str, str]:
     """The ops that the plugin registers only on a newer macOS than the oldest it installs on, each with that macOS."""
-    release = releases.plugin(plugin)
-    oldest = releases.order(release.macos) if release else ()
-    return {
-        op: name.removeprefix(NEEDS_MACOS)
-        for name, ops in header("plugin", plugin).items()
-        if name.startswith(NEEDS_MACOS) and releases.order(name.removeprefix(NEEDS_MACOS)) > oldest
-        for op in ops.split()
-    }
+    oldest = next(releases.order(release.macos) for release in releases.PLUGINS if release.version == plugin)
+    fields = header("plugin", plugin)
+    by_macos = {name.removeprefix(NEEDS_MACOS): fields[name] for name in fields if name.startswith(NEEDS_MACOS)}
+    return {op: macos for macos, ops in by_macos.items() if releases.order(macos) > oldest for op in ops.split()}
 
 
 @functools.cache
 def metal(plugin: str, tensorflow: str) -> Target:
     caveats = ["The kernels were read from the macOS arm64 wheels, and not confirmed on a Mac."]
     if needed := macos_needed(plugin):
+        bfloat16 = f" bfloat16 needs macOS {releases.FIRST_MACOS_WITH_BFLOAT16}."
         caveats.append(
-            f"macOS {max(needed.values(), key=releases.order)} or later is assumed; on an older one, "
-            f"{len(needed)} ops such as {max(needed)} have no GPU kernel."
-            + " bfloat16 needs macOS 14."
-            * (releases.order(plugin) >= (1, 0, 0))
+            f"macOS {max(needed.values(), key=releases.order)} or later is assumed; on an older one, {len(needed)} ops "
+            f"such as {max(needed)} have no GPU kernel.{bfloat16 if releases.order(plugin) >= (1, 0) else ''}"
         )
     return Target(
         name=f"metal-{plugin}+tf{tensorflow}",
@@ -87,37 +81,17 @@ def cuda(tensorflow: str) -> Target:
     )
 
 
-def metal_pairs() -> list[tuple[str, str]]:
-    """Every plugin release with every TensorFlow that it supports, oldest first."""
-    return [(release.version, tensorflow) for release in releases.PLUGINS for tensorflow in release.tensorflows]
-
-
 def _read(part: Part, version: str) -> list[str]:
     return (DATA / part / f"{version}.txt").read_text(encoding="utf-8").splitlines()
 
 
-def first_release_with(op: str, attrs: Attrs, after: Target | None = None) -> str | None:
-    """The full name of `first_target_with`'s result."""
-    target = first_target_with(op, attrs, after)
-    return target.name if target else None
-
-
-def first_target_with(op: str, attrs: Attrs, after: Target | None = None) -> Target | None:
-    """The first Metal target that runs the op on the GPU; empty `attrs` mean any dtype.
-
-    With `after`, only upgrades from it count, so there is none from a target without Apple's plugin.
-    """
-    return next((target for target in metal_targets(after) if target.kernels.find(op, "GPU", attrs)), None)
-
-
 def metal_targets(after: Target | None = None) -> list[Target]:
-    """Every Metal target, or those that are an upgrade from `after`, oldest first."""
-    return [metal(*pair) for pair in metal_pairs() if after is None or _is_upgrade(after, *pair)]
+    """Every Metal target, oldest first; or the upgrades from `after`, which has none without Apple's plugin."""
+    return [metal(*pair) for pair in releases.PAIRS if after is None or _is_upgrade(after, *pair)]
 
 
 def _is_upgrade(old: Target, plugin: str, tensorflow: str) -> bool:
-    if old.plugin is None:
+    if old.plugin is None or (old.plugin, old.tensorflow) == (plugin, tensorflow):
         return False
-    before = releases.order(old.plugin), releases.order(old.tensorflow)
-    now = releases.order(plugin), releases.order(tensorflow)
-    return now != before and now[0] >= before[0] and now[1] >= before[1]
+    order = releases.order
+    return order(plugin) >= order(old.plugin) and order(tensorflow) >= order(old.tensorflow)

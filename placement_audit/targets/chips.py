@@ -65,9 +65,7 @@ FITTED = MacFit(
 )
 
 
-@functools.lru_cache(maxsize=32)
-def costs_of(chip: str) -> Costs:
-    return FITTED.costs(chip)
+costs_of = functools.lru_cache(maxsize=32)(FITTED.costs)
 
 
 def apple_chip(processor: str) -> str | None:

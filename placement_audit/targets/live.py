@@ -98,7 +98,7 @@ def installed_version(distribution: str) -> str | None:
 
     try:
         return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
+    except (metadata.PackageNotFoundError, KeyError, ValueError):  # the last two for damaged metadata
         return None
 
 

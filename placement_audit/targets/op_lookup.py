@@ -7,10 +7,8 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from placement_audit.targets import builtin
 from placement_audit.targets.kernels import DTYPE_NAMES, Kernel, Value
 from placement_audit.targets.table import KernelTable, merge_rows
-from placement_audit.targets.target import Target
 
 _FAMILIES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int", "uint", "bool")
 
@@ -25,21 +23,11 @@ class Signature(NamedTuple):
         accepts = "; ".join(f"{attr}: {', '.join(map(_spell, values))}" for attr, values in self.attrs) or "any dtype"
         return f"{accepts} (host memory: {', '.join(self.host_memory)})" if self.host_memory else accepts
 
-    def to_dict(self) -> dict[str, object]:
-        return {"attrs": {attr: list(values) for attr, values in self.attrs}, "host_memory": list(self.host_memory)}
-
 
 class KernelChange(NamedTuple):
     op: str
     removed: list[Signature]
     added: list[Signature]
-
-
-class Period(NamedTuple):
-    """Consecutive Metal targets that support an op alike."""
-
-    targets: list[Target]
-    signatures: list[Signature]
 
 
 def signatures(table: KernelTable, op: str, device_type: str = "GPU") -> list[Signature]:
@@ -50,13 +38,6 @@ def signatures(table: KernelTable, op: str, device_type: str = "GPU") -> list[Si
 def supported(table: KernelTable) -> dict[str, list[Signature]]:
     """Every op that the GPU can run."""
     return {op: found for op in table.ops() if (found := signatures(table, op))}
-
-
-def history(op: str) -> list[Period]:
-    """The op's GPU support through every Metal target, oldest first."""
-    targets = itertools.starmap(builtin.metal, builtin.metal_pairs())
-    periods = itertools.groupby(targets, key=lambda target: signatures(target.kernels, op))
-    return [Period(list(alike), found) for found, alike in periods]
 
 
 def changes(old: KernelTable, new: KernelTable, ops: Iterable[str] | None = None) -> list[KernelChange]:

@@ -19,12 +19,6 @@ class PluginRelease(NamedTuple):
     pythons: tuple[str, ...]
     macos: str  # the oldest that its wheel installs on
 
-    def fits_python(self, python: str | None) -> bool:
-        return python is None or minor(python) in self.pythons
-
-    def fits_macos(self, macos: str | None) -> bool:
-        return macos is None or order(macos)[0] >= order(self.macos)[0]
-
 
 def _span(major: int, first: int, last: int) -> tuple[str, ...]:
     return tuple(f"{major}.{minor}" for minor in range(first, last + 1))
@@ -49,17 +43,8 @@ PLUGINS = (
 )
 """Oldest first."""
 
-PYTHONS = {
-    **dict.fromkeys(_span(2, 5, 8), ("3.8", "3.9")),
-    **dict.fromkeys(_span(2, 9, 11), ("3.8", "3.10")),
-    **dict.fromkeys(_span(2, 12, 13), ("3.8", "3.11")),
-    **dict.fromkeys(_span(2, 14, 15), ("3.9", "3.11")),
-    **dict.fromkeys(_span(2, 16, 19), ("3.9", "3.12")),
-    "2.20": ("3.9", "3.13"),
-    "2.21": ("3.10", "3.13"),
-    "2.22": ("3.10", "3.14"),
-}
-"""The oldest and newest Python that each TensorFlow has an arm64 macOS wheel for."""
+Pair = tuple[str, str]  # a plugin, and a TensorFlow that it supports
+PAIRS = [(release.version, tensorflow) for release in PLUGINS for tensorflow in release.tensorflows]
 
 WHEEL_TABLE = Path(__file__).with_name("data") / "wheels.csv"
 WHEEL_PYTHONS = _span(3, 8, 15)
@@ -70,6 +55,8 @@ CUDA_TENSORFLOWS = _span(2, 13, 22)
 
 FAULTY_COPIES = "2.17"
 """The TensorFlow that cannot make one kind of copy on a plugin's GPU. Which graphs need that copy is not modelled."""
+
+SOUND_PAIRS = [(plugin, tensorflow) for plugin, tensorflow in PAIRS if tensorflow != FAULTY_COPIES]
 
 FAULTY_COPIES_NOTE = (
     f'With any GPU plugin, TensorFlow {FAULTY_COPIES} raises "stream cannot wait for itself" in some loops and '
@@ -97,28 +84,6 @@ def plugin(version: str) -> PluginRelease | None:
 def plugins_for(tensorflow: str) -> tuple[PluginRelease, ...]:
     """The releases that work with a TensorFlow ("2.18" or "2.18.1"), oldest first."""
     return tuple(release for release in PLUGINS if minor(tensorflow) in release.tensorflows)
-
-
-def runs_on(tensorflow: str, python: str | None) -> bool:
-    """Whether a TensorFlow has an arm64 macOS wheel for this Python. True where either is unknown."""
-    if python is None or minor(tensorflow) not in PYTHONS:
-        return True
-    oldest, newest = PYTHONS[minor(tensorflow)]
-    return order(oldest) <= order(minor(python)) <= order(newest)
-
-
-def working_pairs(
-    python: str | None = None, macos: str | None = None, *, x86: bool = False
-) -> list[tuple[PluginRelease, str]]:
-    """Each plugin with each TensorFlow that is worth installing on this Python and macOS, oldest first."""
-    return [
-        (release, tensorflow)
-        for release in PLUGINS
-        for tensorflow in release.tensorflows
-        if tensorflow != FAULTY_COPIES and runs_on(tensorflow, python)
-        if release.fits_python(python) and release.fits_macos(macos)
-        if not x86 or order(tensorflow) <= order(LAST_X86_TENSORFLOW)
-    ]
 
 
 def leaves_numpy_open(tensorflow: str) -> bool:

@@ -105,7 +105,7 @@ def _parse_value(text: str) -> Value:
 
 
 class KernelTable:
-    """Kernels by op, made from lines of `notation`. An op's lines are parsed when it is first asked for."""
+    """Kernels by op, made from such lines. An op's lines are parsed when it is first asked for."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self.lines = tuple(lines)

@@ -54,7 +54,7 @@ class Target:
     measurements: Measurements = field(default_factory=Measurements, hash=False)
     _fingerprint: int = field(init=False)
 
-    resolve: ClassVar[Callable[..., Target]]  # set by `names`, which is built on this class
+    resolve: ClassVar[Callable[..., Target]]  # set by the package, which is built on this class
 
     def __post_init__(self) -> None:
         # Two snapshots may share a name and every flag, and differ in their kernels.

@@ -17,11 +17,12 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import VERSION_PATTERN, Version
 
 from placement_audit.targets.releases import WHEEL_PYTHONS, WHEEL_TABLE, minor, order
 
 VERSION = r"\d{1,4}(?:\.\d{1,4}){1,3}(?:\.?(?:a|b|rc|dev|post)\d{1,12})?"
+_VERSION = re.compile(VERSION_PATTERN, re.VERBOSE | re.IGNORECASE)
 _POETRY_CLAUSE = re.compile(r"(\^|~=?|[<>]=?|!=|={1,3}|) *v?([\d*][^\s,]*)")
 PLUGIN = "tensorflow-metal"
 # The packages that each put TensorFlow's files in place, the likeliest to be the one that counts first.
@@ -34,6 +35,7 @@ TENSORFLOWS = (
     "tf-nightly",
     "tf-nightly-macos",
 )
+TENSORFLOWS_AND_PLUGIN = (*TENSORFLOWS, PLUGIN)
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,13 @@ def _pythons(listed: str) -> tuple[str, ...]:
     return WHEEL_PYTHONS[WHEEL_PYTHONS.index(first) : WHEEL_PYTHONS.index(last) + 1] if is_span else (*listed.split(),)
 
 
+@functools.cache
+def tensorflow_pythons(line: str) -> tuple[str, ...]:
+    """The Pythons for which a line of TensorFlow, such as "2.18", has an arm64 wheel. All, for an unknown line."""
+    found = [each for name in TENSORFLOWS[:2] for each in table()[name] if minor(each.version) == line]
+    return tuple(python for python in WHEEL_PYTHONS if any(python in each.arm64 for each in found)) or WHEEL_PYTHONS
+
+
 def is_companion(name: str) -> bool:
     """Whether the package's releases go with TensorFlow's, and installing TensorFlow does not bring them."""
     return name in table() and list(table()).index(name) < list(table()).index("tensorflow-macos")
@@ -198,7 +207,9 @@ def _unlisted(need: Need) -> tuple[Published, ...]:
     listed = table()[need.name]
     named = [clause.version.removesuffix(".*") for each in need.allowed.alternatives for clause in each]
     open_lines = list(dict.fromkeys(minor(each.version) for each in listed))[:3]  # these may still get patches
-    for version in filter(_is_version, [*named, "0.0.1", *(f"{order(each)[0]}.999" for each in named if order(each))]):
+    for version in filter(
+        _VERSION.fullmatch, [*named, "0.0.1", *(f"{order(each)[0]}.999" for each in named if order(each))]
+    ):
         if version not in need.allowed:
             continue
         if final := next((each for each in listed if each.version == _parsed(version).base_version), None):
@@ -212,14 +223,6 @@ def _unlisted(need: Need) -> tuple[Published, ...]:
             arm64 = () if need.name.startswith("tensorflow") else WHEEL_PYTHONS
             return (Published(need.name, version, arm64, is_listed=False),)
     return ()
-
-
-def _is_version(text: str) -> bool:
-    try:
-        _parsed(text)
-    except InvalidVersion:
-        return False
-    return True
 
 
 @dataclass(frozen=True)
@@ -325,9 +328,3 @@ def _installable(
     found = (each for each in min(map(matching, limits), key=len) if each.installs_on(python, macos))
     allowed = [each for each in found if all(each.version in limit.allowed for limit in limits)]
     return tuple(sorted(allowed, key=lambda each: each.version not in preferred) if preferred else allowed)
-
-
-def first_solved(request: Request, python: str | None, macos: str | None) -> tuple[str, Solution] | None:
-    """A Python and the solution on it: this one or, for None, the newest that has a solution."""
-    pythons = [python] if python else reversed(WHEEL_PYTHONS)
-    return next(((each, found) for each in pythons if (found := solve(request, each, macos)) is not None), None)

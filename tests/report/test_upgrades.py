@@ -2,6 +2,7 @@ import pytest
 
 from placement_audit.report import upgrades
 from placement_audit.targets import resolve
+from placement_audit.troubleshoot.installing import MacSetup
 
 FLOAT = {"T": "float32"}
 
@@ -24,5 +25,5 @@ def test_an_upgrade_is_offered_only_where_it_brings_every_kernel(needs, current,
 
 def test_an_upgrade_must_install_on_the_machine():
     needs = [("CudnnRNN", {"T": "float16"})]
-    assert upgrades.upgrade(needs, None, upgrades.MacSetup(python="3.9"))
-    assert not upgrades.upgrade(needs, None, upgrades.MacSetup(python="3.8"))
+    assert upgrades.upgrade(needs, None, MacSetup(python="3.9").working_pairs())
+    assert not upgrades.upgrade(needs, None, MacSetup(python="3.8").working_pairs())

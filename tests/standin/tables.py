@@ -2,9 +2,8 @@
 
 import itertools
 
-from placement_audit.targets import builtin, releases, table
+from placement_audit.targets import builtin, releases, running_tensorflow, table
 from placement_audit.targets.kernels import DTYPE_NAMES
-from placement_audit.targets.names import running_tensorflow
 
 _ENUMS = {name: number for number, name in DTYPE_NAMES.items()}
 

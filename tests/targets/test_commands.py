@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from placement_audit.cli import main
-from placement_audit.targets import builtin, releases
+from placement_audit.targets import releases
 
 SAMPLES = Path(__file__).parent / "samples"
 SNAPSHOT = str(SAMPLES / "snapshot-v1.json")
@@ -37,7 +37,7 @@ def test_an_op_that_needs_a_newer_macos_says_so():
 def test_json_has_every_target():
     by_target = json.loads(run("ops", "CudnnRNN", "--format", "json"))["ops"]["CudnnRNN"]
     assert by_target["metal-0.1.1+tf2.5"] == [{"attrs": {"T": ["float32"]}, "host_memory": []}]
-    assert len(by_target) == len(builtin.metal_pairs()) + 1
+    assert len(by_target) == len(releases.PAIRS) + 1
     assert by_target["metal-1.2.0+tf2.18"] == [{"attrs": {"T": ["float16", "bfloat16", "float32"]}, "host_memory": []}]
 
 

@@ -9,8 +9,7 @@ from collections import Counter
 
 import pytest
 
-from placement_audit.targets import KernelTable, builtin, resolve
-from placement_audit.targets.names import running_tensorflow
+from placement_audit.targets import KernelTable, builtin, resolve, running_tensorflow
 from tests.standin import StandIn
 
 pytestmark = pytest.mark.tensorflow

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from placement_audit import AuditError, Target
-from placement_audit.targets import names as resolving
+from placement_audit import targets as resolving
 from placement_audit.targets import resolve
 
 

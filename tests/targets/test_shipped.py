@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from placement_audit.targets import KernelTable, builtin, first_release_with, releases, resolve
+from placement_audit.report.upgrades import first_release_with
+from placement_audit.targets import KernelTable, builtin, releases, resolve
 
 FILES = sorted(builtin.DATA.glob("*/*.txt"))
 MAC_TENSORFLOWS = [f"2.{minor}" for minor in range(5, 20)]
@@ -19,7 +20,7 @@ def test_there_is_a_table_for_every_release_and_no_other():
     expected |= {f"{part}/{tensorflow}" for part in ("cpu", "macos") for tensorflow in MAC_TENSORFLOWS}
     expected |= {f"cuda/2.{minor}" for minor in range(13, 23)}
     assert {f"{path.parent.name}/{path.stem}" for path in FILES} == expected
-    assert {tensorflow for _, tensorflow in builtin.metal_pairs()} == set(MAC_TENSORFLOWS)
+    assert {tensorflow for _, tensorflow in releases.PAIRS} == set(MAC_TENSORFLOWS)
 
 
 def test_every_table_is_packaged():

@@ -30,7 +30,7 @@ while the CPU does the work.
 
 
 def render() -> str:
-    plugin, tensorflow = builtin.metal_pairs()[-1]
+    plugin, tensorflow = releases.PAIRS[-1]
     target = builtin.metal(plugin, tensorflow)
     everything = op_lookup.supported(target.kernels)
     from_plugin = set(_plugin_table(plugin).ops())

@@ -28,7 +28,7 @@ class Table(NamedTuple):
 
 def every_table() -> Iterator[Table]:
     yield from (Table("plugin", release.version) for release in releases.PLUGINS)
-    for tensorflow in dict.fromkeys(tensorflow for _, tensorflow in builtin.metal_pairs()):
+    for tensorflow in dict.fromkeys(tensorflow for _, tensorflow in releases.PAIRS):
         yield from (Table("cpu", tensorflow), Table("macos", tensorflow))
     yield from (Table("cuda", tensorflow) for tensorflow in releases.CUDA_TENSORFLOWS)
 

@@ -7,26 +7,12 @@ read these records, so a new one needs no change elsewhere.
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from placement_audit.targets.defects import graph_pass, ignored_arguments, refusals, reported
-from placement_audit.targets.defects.record import Defect, Evidence, Fix, OpCall, Probe, ProbeUnavailable
+from placement_audit.targets.defects.record import Defect, Fix, OpCall, ProbeUnavailable
+from placement_audit.targets.target import Target
 
-if TYPE_CHECKING:
-    from placement_audit.targets import Target
-
-__all__ = [
-    "DEFECTS",
-    "Defect",
-    "Evidence",
-    "Fix",
-    "OpCall",
-    "Probe",
-    "ProbeUnavailable",
-    "by_name",
-    "defects_of",
-    "recognise",
-]
+__all__ = ["DEFECTS", "Defect", "Fix", "OpCall", "ProbeUnavailable", "by_name", "defects_of", "recognise"]
 
 DEFECTS: tuple[Defect, ...] = tuple(
     record

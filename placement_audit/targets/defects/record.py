@@ -117,9 +117,7 @@ class Defect:
     fixes: tuple[Fix, ...]  # the added line first, if it is one; then the smallest
     possible_title: str = ""  # the headline where the condition cannot tell
     layers_become: str = ""  # ends the headline's "so these 3 layers are"
-    log_pattern: str | None = (
-        None  # a regular expression for its message, which must still match with all spaces removed
-    )
+    log_pattern: str = ""  # a regular expression for its message, which must still match with all spaces removed
     probe: Probe | None = None
     in_pass: bool = False  # the plugin's graph pass makes these ops, so a traced graph has none of them
     on_any_gpu: bool = False  # the limit is TensorFlow's own, so `selftest` does not hold it against a GPU

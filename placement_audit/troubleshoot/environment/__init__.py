@@ -6,8 +6,8 @@ import os
 
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Report
-from placement_audit.troubleshoot import sources
 from placement_audit.troubleshoot.environment import installed, setup_report
+from placement_audit.troubleshoot.sources import Source
 
 __all__ = ["doctor"]
 
@@ -26,8 +26,6 @@ def doctor(text: str | os.PathLike[str] | None = None) -> Report:
     """
     if text is None:
         return setup_report.examine_running(installed.running())
-    if isinstance(text, str):
-        return setup_report.examine_listing(sources.from_text(text))
-    if isinstance(text, os.PathLike):
-        return setup_report.examine_listing(sources.from_path(text))
+    if isinstance(text, str | os.PathLike):
+        return setup_report.examine_listing(Source(text))
     raise AuditError(f"doctor() takes text, a Path or nothing, not {type(text).__name__}.")

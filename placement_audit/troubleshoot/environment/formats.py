@@ -1,27 +1,24 @@
-"""Tell a text's format from its content or its file's name, and read it with that format's parser."""
+"""Tell a text's format from its content or its file's name, and read it. One of no format is searched for versions."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 import sys
 import textwrap
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from packaging.specifiers import InvalidSpecifier
-from packaging.utils import canonicalize_name
 
-from placement_audit.targets import wheels
-from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, VERSION, Range
-from placement_audit.troubleshoot.environment import project_files
+from placement_audit.targets.wheels import TENSORFLOWS_AND_PLUGIN, VERSION, Range
+from placement_audit.troubleshoot.environment import lock_files, project_files
 from placement_audit.troubleshoot.environment.installed import PACKAGES
-from placement_audit.troubleshoot.environment.project_files import items, mapping, text
-from placement_audit.troubleshoot.environment.resolution import Declared, Wanted, in_option
+from placement_audit.troubleshoot.environment.project_files import mapping
+from placement_audit.troubleshoot.environment.resolution import Declared, Wanted
 from placement_audit.troubleshoot.logs.normalize import clean
 
 _CLAUSE = r"(?:===?|[<>]=?|~=|!=) {0,3}\d{1,4}(?:\.\d{1,4}){0,3}(?:\.\*|\.?(?:a|b|rc|dev|post)\d{1,12})?"
@@ -84,162 +81,6 @@ def _stands_alone(text: str, match: re.Match[str]) -> bool:
     return "pip install" in before or not (before + after).strip(" \t->\"',")
 
 
-# Lock files, and lists of installed packages as JSON.
-
-Package = dict[str, Any]
-
-_FOR_APPLE_SILICON = re.compile(r"macosx_\w+(?:arm64|universal2)|-any\.whl|\.tar\.gz")
-_UV_OPTION = re.compile(r"'(?:extra|group)-(\d{1,3})-([\w.-]+)'")
-_MAX_PATHS = 32  # ways to reach one package; past that, it counts as always installed
-
-
-def read_toml(document: dict[str, Any]) -> Declared | None:
-    listed = document.get("package", document.get("packages"))
-    if not isinstance(listed, list):
-        return None
-    packages = [package for package in map(mapping, listed) if text(package.get("name"))]
-    declared = Declared(kind="lock")
-    defaults = items(document.get("default-groups", "dev"))
-    declared.options = frozenset(canonicalize_name(text(group)) for group in defaults)
-    if python := text(document.get("requires-python")):
-        declared.pythons.append(Range.of(python))
-    if python := text(mapping(document, "metadata").get("python-versions")):
-        declared.pythons.append(Range.of_poetry(python))
-    markers = _path_markers(packages)
-    # Poetry's older locks have no markers, and hold every system's packages.
-    is_unmarked = not any(markers.values()) and not any(map(_own_marker, packages))
-    has_own = any(_name(package) in TENSORFLOWS and _may_install(package) for package in packages)
-    for at, package in ((at, package) for at, package in enumerate(packages) if at in markers):
-        marker = project_files.all_of([_own_marker(package), markers[at]])
-        if package.get("optional") is True and "extra" not in marker:
-            extras = project_files.in_poetry_extras(_name(package), mapping(document, "extras"))
-            marker = project_files.all_of([marker, extras])
-        if not (has_own and _name(package) in TENSORFLOWS and not _may_install(package)):
-            is_own_build = mapping(package, "source").keys() & {"url", "path", "git"} or (
-                _has_wheel(package) and not _in_table(package)
-            )
-            declared.wanted.append(
-                Wanted(_name(package), _version(package), marker=marker, role="override" if is_own_build else "need")
-            )
-    if is_unmarked and has_own:
-        declared.excuse = "this lock does not say which systems each package is for"
-    return declared
-
-
-def read_pipfile(document: dict[str, Any]) -> Declared | None:
-    if "default" not in document and "develop" not in document:
-        return None
-    wanted = [
-        each for name, table in document.items() if name != "_meta" for each in project_files.pipfile_entries(table)
-    ]
-    return Declared(wanted, "lock", python=project_files.pipfile_python(mapping(document, "_meta", "requires")))
-
-
-def read_installed(document: list[Any]) -> Declared | None:
-    packages = [package for package in map(mapping, document) if text(package.get("name"))]
-    return Declared(
-        [Wanted(_name(package), _version(package)) for package in packages],
-        python=next((_version(package) for package in packages if _name(package) == "python"), None),
-        clues=" ".join({text(package.get("platform")) for package in packages}),
-    )
-
-
-def _name(package: Package) -> str:
-    return canonicalize_name(text(package.get("name")))
-
-
-def _version(package: Package) -> str | None:
-    version = re.match(VERSION, text(package.get("version")))
-    return version[0] if version else None
-
-
-def _may_install(package: Package) -> bool:
-    return _has_wheel(package) or _in_table(package)
-
-
-def _has_wheel(package: Package) -> bool:
-    """Whether the lock itself lists a file for Apple silicon."""
-    files = (mapping(file) for key in ("files", "wheels") for file in items(package.get(key)))
-    return any(_FOR_APPLE_SILICON.search(text(file.get(key))) for file in files for key in ("file", "url", "name"))
-
-
-def _in_table(package: Package) -> bool:
-    """Whether the table of wheels has this release for Apple silicon."""
-    listed = wheels.table().get(_name(package), ())
-    return any(each.version == _version(package) and (each.arm64 or each.source) for each in listed)
-
-
-def _own_marker(package: Package) -> str:
-    """Where the lock says that this entry holds: in any of its forks, or of Poetry's groups."""
-    given = package.get("resolution-markers") or package.get("markers") or package.get("marker")
-    if isinstance(given, dict):
-        given = [mapping(given).get(text(group).lower(), "") for group in items(package.get("groups")) or given]
-    return _any_of([text(marker) for marker in items(given)])
-
-
-def _any_of(markers: list[str]) -> str:
-    return " or ".join(f"({marker})" for marker in markers) if all(markers) else ""
-
-
-def _path_markers(packages: list[Package]) -> dict[int, str]:
-    """For each package that is reached, the marker under which it is.
-
-    uv puts markers on the edges between packages. Other locks have no such edges, so all their packages are roots.
-    """
-    by_name: dict[str, list[int]] = defaultdict(list)
-    for at, package in enumerate(packages):
-        by_name[_name(package)].append(at)
-
-    def ends(edge: Package) -> list[int]:
-        return [at for at in by_name.get(_name(edge), ()) if _version(edge) in (None, _version(packages[at]))]
-
-    pointed_at = {at for package in packages for edge in _edges(package, None) for at in ends(edge)}
-    pending: list[tuple[int, tuple[str, ...], frozenset[str]]] = [
-        (at, (), frozenset()) for at, package in enumerate(packages) if at not in pointed_at or _is_project(package)
-    ]
-    paths: dict[tuple[int, tuple[str, ...]], list[frozenset[str]]] = defaultdict(list)
-    while pending:
-        at, extras, conditions = pending.pop()
-        known = paths[at, extras]
-        if any(earlier <= conditions for earlier in known):
-            continue
-        conditions = conditions if len(known) < _MAX_PATHS else frozenset()
-        known.append(conditions)
-        for edge in _edges(packages[at], extras):
-            further = (conditions | {_UV_OPTION.sub(_plain_option, text(edge.get("marker")))}) - {""}
-            pending += [(end, tuple(map(text, items(edge.get("extra")))), further) for end in ends(edge)]
-    reached: dict[int, list[str]] = defaultdict(list)
-    for (at, _), known in paths.items():
-        reached[at] += [project_files.all_of(sorted(conditions)) for conditions in known]
-    return {at: _any_of(markers) for at, markers in reached.items()}
-
-
-def _is_project(package: Package) -> bool:
-    return bool(mapping(package, "source").keys() & {"editable", "virtual"})
-
-
-def _plain_option(found: re.Match[str]) -> str:
-    """uv spells a conflicting extra as "extra-7-example-mac", with the length of the project's name."""
-    return f"'{found[2][int(found[1]) + 1 :]}'"
-
-
-def _edges(package: Package, extras: tuple[str, ...] | None) -> list[Package]:
-    """Its dependencies with those of these extras, where None stands for all; and a project's own extras and groups."""
-    optional = mapping(package, "optional-dependencies")
-    lists = [("", package.get("dependencies"))]
-    lists += [("", edges) for extra, edges in optional.items() if extras is None or extra in extras]
-    if _is_project(package):
-        lists += [(in_option(name), edges) for name, edges in (optional | mapping(package, "dev-dependencies")).items()]
-    return [
-        mapping(edge) | {"marker": project_files.all_of([text(mapping(edge).get("marker")), marker])}
-        for marker, edges in lists
-        if isinstance(edges, list)
-        for edge in edges
-    ]
-
-
-# Telling the format.
-
 MAX_YAML_BYTES = 256 << 10  # PyYAML's own parser takes seconds for a megabyte
 _MAX_FENCES = 10
 _FENCED = re.compile(r"```[a-z]*\n(.*?)```", re.DOTALL)
@@ -255,43 +96,31 @@ class _Format(NamedTuple):
 def read(text: str, path: Path | None = None) -> Declared:
     """What the text asks for. Prose, and a file that does not parse, are searched for names and versions."""
     text = textwrap.dedent(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "))
-    requirements = _Format(
-        "a requirements file", _REQUIREMENTS, "(?!)", partial(project_files.read_requirements, path=path)
-    )
-    file_name = f"{path.parent.name}/{path.name}".lower() if path else ""
-    by_name = [
-        each
-        for each in (*_FORMATS, requirements)
-        if re.fullmatch(f".*/(?:{each.file_names})|{each.file_names}", file_name)
-    ]
+    read_requirements = partial(project_files.read_requirements, path=path)
+    formats = [*_FORMATS, _Format("a requirements file", _REQUIREMENTS, r"\A(?!)", read_requirements)]
+    file_name = f"/{path.parent.name}/{path.name}".lower() if path else ""
+    by_name = [each for each in formats if re.fullmatch(f".*/(?:{each.file_names})", file_name)]
     problems = []
     fenced = _FENCED.findall(text)[:_MAX_FENCES]
     for candidate in [text, *fenced] if by_name else [*fenced, text]:
-        by_content = [each for each in _FORMATS if re.search(each.content, candidate, re.IGNORECASE | re.MULTILINE)]
+        by_content = [each for each in formats if re.search(each.content, candidate, re.IGNORECASE | re.MULTILINE)]
         for each in dict.fromkeys([*by_name, *by_content]):
             try:
                 declared = each.read(candidate)
             except (ValueError, RecursionError) as error:
-                reason = (
-                    "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
-                )
+                why = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
                 problems.append(
-                    f"It does not parse as {each.name} ({reason[:200]}), so it was only searched for versions."
+                    f"It does not parse as {each.name} ({why[:200]}), so it was only searched for versions."
                 )
-            else:
-                if declared and (candidate is text or declared.wanted):
-                    return declared if candidate is text else _with_machine(declared, _FENCED.sub("\n", text))
+                continue
+            if declared and candidate is text:
+                return declared
+            if declared and declared.wanted:  # the words around a quoted file may name the Python and the macOS
+                around = read_pasted(_FENCED.sub("\n", text))
+                return replace(declared, python=declared.python or around.python, macos=around.macos)
     if not problems and (declared := project_files.read_if_plain(text, path)):
         return declared
-    declared = read_pasted(text)
-    declared.problems += problems[:1]
-    return declared
-
-
-def _with_machine(declared: Declared, prose: str) -> Declared:
-    """Add the Python and the macOS that the words around a quoted file name."""
-    around = read_pasted(prose)
-    return dataclasses.replace(declared, python=declared.python or around.python, macos=around.macos)
+    return replace(read_pasted(text), problems=problems[:1])
 
 
 def _toml(text: str) -> Declared | None:
@@ -301,14 +130,20 @@ def _toml(text: str) -> Declared | None:
         import tomli as tomllib
 
     document = mapping(tomllib.loads(text))
-    if document.keys() & {*TENSORFLOWS, PLUGIN}:  # lines from Poetry's table or a Pipfile, pasted without the heading
+    if document.keys() & TENSORFLOWS_AND_PLUGIN:  # lines from Poetry's table or a Pipfile, without the heading
         document = {"tool": {"poetry": {"dependencies": document}}}
-    return read_toml(document) or project_files.read_pyproject(document) or project_files.read_pipfile(document)
+    return (
+        lock_files.read_toml(document) or project_files.read_pyproject(document) or project_files.read_pipfile(document)
+    )
 
 
 def _json(text: str) -> Declared | None:
     document = json.loads(text)
-    return read_installed(document) if isinstance(document, list) else read_pipfile(mapping(document))
+    if isinstance(document, list):
+        return lock_files.read_installed(document)
+    lock = mapping(document)
+    is_pipenvs = lock.keys() & {"default", "develop"}
+    return project_files.pipfile_packages(lock, "lock", mapping(lock, "_meta", "requires")) if is_pipenvs else None
 
 
 def _yaml(text: str) -> Declared | None:
@@ -317,7 +152,7 @@ def _yaml(text: str) -> Declared | None:
     if len(text) > MAX_YAML_BYTES:
         raise ValueError(f"it is over the limit of {MAX_YAML_BYTES >> 10} kB")
     try:
-        document: Any = yaml.load(text, yaml.BaseLoader)  # every value stays text, so 3.10 is not 3.1
+        document = yaml.load(text, yaml.BaseLoader)  # every value stays text, so 3.10 is not 3.1
     except yaml.YAMLError as error:
         raise ValueError(re.sub(r'in "<unicode string>", (line \d+).*\n.*\n *\^', r"at \1", str(error))) from error
     return project_files.read_conda(mapping(document))

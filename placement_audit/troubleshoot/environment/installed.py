@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import platform
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,19 +14,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from placement_audit.report.upgrades import MacSetup
-from placement_audit.targets import wheels
-from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, Range, Request
+from placement_audit.support import process
+from placement_audit.targets import live, wheels
+from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, Range, Request
+from placement_audit.troubleshoot.installing import MacSetup
 
 COMMUNITY_PLUGIN = "tensorflow-metal-plugin"
-PACKAGES = tuple(dict.fromkeys([*TENSORFLOWS, PLUGIN, COMMUNITY_PLUGIN, *wheels.table()]))
+PACKAGES = tuple(dict.fromkeys([*TENSORFLOWS_AND_PLUGIN, COMMUNITY_PLUGIN, *wheels.table()]))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     """The packages of one Python, and its machine. None stands for what is not known."""
 
-    packages: Mapping[str, str | None] = field(default_factory=dict)  # versions, by normalised name
+    packages: dict[str, str | None]  # versions, by normalised name
     python: str | None = None
     system: str | None = None  # as `platform.system()` spells it
     machine: str | None = None  # what Python was built for: "arm64" or "x86_64" on a Mac
@@ -40,8 +40,8 @@ class Setup:
     refused: Request | None = None  # the project's requirements, if they cannot be installed
     excuse: str = ""  # why they may install even so
     by_uv: Setup | None = None  # where uv picks other releases than pip
-    assumptions: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()  # each rules out "clean"
+    assumptions: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # each rules out "clean"
 
     @property
     def tensorflow(self) -> str | None:
@@ -63,16 +63,12 @@ class Setup:
     def mac(self) -> MacSetup:
         return MacSetup(self.python, self.macos, self.under_rosetta, apple_silicon=True)
 
-    @property
-    def is_intel_mac(self) -> bool:
-        return self.is_mac and self.machine == "x86_64" and not self.under_rosetta
-
 
 def running() -> Setup:
     is_mac = platform.system() == "Darwin"
     macos = platform.mac_ver()[0] if is_mac else ""
     return Setup(
-        {name: version for name in PACKAGES if (version := _installed(name))},
+        {name: version for name in PACKAGES if (version := live.installed_version(name))},
         python=platform.python_version(),
         system=platform.system(),
         machine=platform.machine(),
@@ -83,15 +79,6 @@ def running() -> Setup:
         is_live=True,
         is_complete=is_mac and importlib.util.find_spec("tensorflow") is None,  # conda fills the empty releases
     )
-
-
-def _installed(name: str) -> str | None:
-    from importlib import metadata  # slow to import, and of no use for a file
-
-    try:
-        return metadata.version(name)
-    except (metadata.PackageNotFoundError, KeyError, ValueError):  # the last two for damaged metadata
-        return None
 
 
 def _is_translated() -> bool:
@@ -131,35 +118,29 @@ class ImportOutcome(NamedTuple):
     failed_while: str  # empty if all went well
     gpus: int
     output: str
-    ending: str  # how a failed child ended, such as "SIGILL"; empty if it ran out of time
+    ending: str  # such as "was killed by SIGILL"; empty if it ran out of time
 
 
-def probe(time_limit: float = TIME_LIMIT) -> ImportOutcome:
+def probe(time_limit: float) -> ImportOutcome:
     with tempfile.TemporaryDirectory() as directory, Path(directory, "output").open("w+b") as output:
         record = Path(directory, "record")
+        paths = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
         try:
-            # Run elsewhere, so that the child's own imports cannot find a file of the user's.
-            status: int | None = subprocess.run(
-                [sys.executable, "-c", _CHILD, str(record), json.dumps([str(Path(p).absolute()) for p in sys.path])],
+            child = subprocess.run(
+                [sys.executable, "-c", _CHILD, str(record), paths],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                cwd=directory,
+                cwd=directory,  # so that the child's own imports cannot find a file of the user's
                 env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "0", "TF_FORCE_GPU_ALLOW_GROWTH": "true"},
                 timeout=time_limit,
-            ).returncode
+            )
+            ending = process.ending(child.returncode)
         except subprocess.TimeoutExpired:
-            status = None
+            ending = ""
         output.seek(max(output.seek(0, os.SEEK_END) - _KEPT_OUTPUT, 0))
         try:
             stage, gpus = json.loads(record.read_text())
         except (OSError, ValueError):
             stage, gpus = "starting Python", 0
-        return ImportOutcome(stage, gpus, output.read().decode(errors="replace"), _ending(status))
-
-
-def _ending(status: int | None) -> str:
-    if status is None:
-        return ""
-    names = {-number.value: number.name for number in signal.Signals}
-    return names.get(status, f"exit status {status}")
+        return ImportOutcome(stage, gpus, output.read().decode(errors="replace"), ending)

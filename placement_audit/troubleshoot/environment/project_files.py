@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import configparser
+import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import NormalizedName, canonicalize_name
 
 from placement_audit.errors import AuditError
 from placement_audit.targets.wheels import TENSORFLOWS, Range
-from placement_audit.troubleshoot import sources
 from placement_audit.troubleshoot.environment import setup_py
 from placement_audit.troubleshoot.environment.installed import PACKAGES
-from placement_audit.troubleshoot.environment.resolution import Declared, Wanted, in_option
+from placement_audit.troubleshoot.environment.resolution import Declared, Kind, Purpose, Wanted, in_option
+from placement_audit.troubleshoot.sources import Source
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _OPTIONS = re.compile(r"\s--?[a-zA-Z].*")  # such as --hash, after a requirement
@@ -34,36 +35,32 @@ def read_requirements(text: str, path: Path | None = None) -> Declared:
     """Raises `ValueError` at the first line that pip would refuse. With `path`, included files are read too."""
     # With hashes, pip installs nothing that the file does not list.
     declared = Declared(kind="lock" if "--hash=" in _COMMENT.sub("", text) else "project")
-    pending, seen = [(text, path, False)], {path.resolve() if path else None}
-    for text, path, only_constrains in pending:
-        lines = "\n".join(_COMMENT.sub("", line).rstrip() for line in text.splitlines()).replace("\\\n", " ")
-        start = len(declared.wanted)
-        for included in add_lines(declared, lines.split("\n")):
-            file = (path.parent / included["file"]).resolve() if path else None
-            if file and file in seen:
-                continue
-            seen.add(file)
-            if file and len(seen) <= _MAX_INCLUDED_FILES and (content := _included_text(file)) is not None:
-                pending.append((content, file, only_constrains or bool(included["constraints"])))
-            else:
-                _note_unread(declared, included)
-        if only_constrains:
-            declared.wanted[start:] = [each._replace(role="constraint") for each in declared.wanted[start:]]
+    _add_file(declared, text, path, None, set())
     return declared
 
 
+def _add_file(declared: Declared, text: str, path: Path | None, role: Purpose | None, seen: set[object]) -> None:
+    lines = "\n".join(_COMMENT.sub("", line).rstrip() for line in text.splitlines()).replace("\\\n", " ")
+    for included in add_lines(declared, lines.split("\n"), role=role):
+        file = (path.parent / included["file"]).resolve() if path else None
+        its_role = "constraint" if included["constraints"] else role
+        if file and (file, its_role) in seen:
+            continue
+        seen.add((file, its_role))
+        if file and len(seen) <= _MAX_INCLUDED_FILES and (content := _included_text(file)) is not None:
+            _add_file(declared, content, file, its_role, seen)
+        else:
+            declared.unread.append(included["file"])
+
+
 def _included_text(file: Path) -> str | None:
-    try:
-        if not file.is_file():
-            return None
-        return sources.from_path(file).text(_MAX_INCLUDED_BYTES) if file.stat().st_size else ""
-    except (AuditError, OSError):
-        return None
-
-
-def _note_unread(declared: Declared, included: re.Match[str]) -> None:
-    declared.problems.append(f"{included['file']} is included, and was not read.")
-    declared.is_partial = True
+    """Returns None unless all of it can be read."""
+    with contextlib.suppress(AuditError, OSError):
+        if file.is_file():
+            source = Source(file)
+            content = source.text(_MAX_INCLUDED_BYTES) if file.stat().st_size else ""
+            return None if source.gaps else content
+    return None
 
 
 def read_if_plain(text: str, path: Path | None = None) -> Declared | None:
@@ -79,9 +76,11 @@ def read_if_plain(text: str, path: Path | None = None) -> Declared | None:
     return declared if declared.wanted else None
 
 
-def add_lines(declared: Declared, lines: Iterable[str], marker: str = "") -> list[re.Match[str]]:
+def add_lines(
+    declared: Declared, lines: Iterable[str], marker: str = "", role: Purpose | None = None
+) -> list[re.Match[str]]:
     """Add requirements, each under `marker` too. Returns the lines that include other files."""
-    start, includes = len(declared.wanted), []
+    includes = []
     for number, line in enumerate(filter(None, map(str.strip, lines))):
         if number >= MAX_LINES:
             raise ValueError(f"it has over {MAX_LINES:,} requirements")
@@ -89,29 +88,30 @@ def add_lines(declared: Declared, lines: Iterable[str], marker: str = "") -> lis
             includes.append(included)
         elif _OTHER_WHEELS.match(line):
             declared.excuse = "the file names another source of wheels, which was not looked into"
-        elif _OPTION.match(line):
-            continue
-        elif location := _LOCATION.match(line):
-            if named := _NAMED_IN_LOCATION.search(location[0][-500:]):
-                declared.wanted.append(Wanted.at(named[1] or named[2], location[0], line.partition(";")[2]))
-            declared.clues += f"\n{line}"
-        else:
-            _add(declared, _OPTIONS.sub("", line))
-    declared.wanted[start:] = [each._replace(marker=all_of([each.marker, marker])) for each in declared.wanted[start:]]
+        elif not _OPTION.match(line):
+            wanted = _requirement(line)
+            if wanted.allowed is None:  # a wheel's name may show a Mac
+                declared.clues += f"\n{line}"
+            if wanted.name == "python" and wanted.allowed:  # pip would refuse it, but people write it
+                declared.pythons.append(wanted.allowed)
+            elif wanted.name:
+                declared.wanted.append(wanted.under(marker)._replace(role=role or wanted.role))
     return includes
 
 
-def _add(declared: Declared, line: str) -> None:
+def _requirement(line: str) -> Wanted:
+    """Its name is empty for a folder or an address that shows none."""
+    if location := _LOCATION.match(line):
+        named = _NAMED_IN_LOCATION.search(location[0][-500:])
+        return Wanted.at((named[1] or named[2]) if named else "", location[0], line.partition(";")[2])
     try:
-        wanted = Wanted.parse(line)
+        found = Requirement(_OPTIONS.sub("", line))
     except (InvalidRequirement, RecursionError) as error:
         raise ValueError(f'"{line[:80]}" is no requirement') from error
-    if wanted.name == "python" and wanted.allowed:  # pip would refuse it, but people write it
-        declared.pythons.append(wanted.allowed)
-    else:
-        declared.wanted.append(wanted)
-    if wanted.allowed is None:
-        declared.clues += f"\n{line}"
+    marker = str(found.marker or "")
+    if found.url:
+        return Wanted.at(found.name, found.url, marker)
+    return Wanted.within(found.name, Range((found.specifier,)), marker)
 
 
 def mapping(value: object, *path: str) -> dict[str, Any]:
@@ -130,8 +130,13 @@ def text(value: object) -> str:
     return str(value).strip() if isinstance(value, str | int | float) else ""
 
 
+def texts(value: object) -> list[str]:
+    """The strings in a list, or a single one as a list of one."""
+    return list(filter(None, map(text, items(value))))
+
+
 _MARKER_KEYS = ("sys_platform", "platform_system", "platform_machine", "os_name", "python_version")
-_PIPFILE_SETTINGS = ("source", "requires", "scripts", "pipenv")
+_PIPFILE_SETTINGS = ("source", "requires", "scripts", "pipenv", "_meta")
 _MAX_OPTIONS = 200
 
 
@@ -141,17 +146,13 @@ def read_pyproject(document: dict[str, Any]) -> Declared | None:
         return None
     uv = mapping(document, "tool", "uv")
     declared = Declared(kind="project", is_locked_later=bool(poetry))
-    declared.options = frozenset(map(canonicalize_name, map(text, items(uv.get("default-groups", "dev")))))
-    if python := text(project.get("requires-python")):
-        declared.pythons.append(Range.of(python))
-    add_lines(declared, map(text, [*items(project.get("dependencies")), *items(uv.get("dev-dependencies"))]))
-    tables = (("project", "optional-dependencies"), ("dependency-groups",), ("tool", "pdm", "dev-dependencies"))
-    for path in tables:
+    declared.options = frozenset(map(canonicalize_name, texts(uv.get("default-groups", "dev"))))
+    declared.pythons += map(Range.of, texts(project.get("requires-python")))
+    add_lines(declared, texts(project.get("dependencies")) + texts(uv.get("dev-dependencies")))
+    for path in (("project", "optional-dependencies"), ("dependency-groups",), ("tool", "pdm", "dev-dependencies")):
         _add_options(declared, mapping(document, *path), text(project.get("name")))
-    for key, role in (("constraint-dependencies", "constraint"), ("override-dependencies", "override")):
-        limits = Declared()
-        add_lines(limits, map(text, items(uv.get(key))))
-        declared.wanted += [each._replace(role=role) for each in limits.wanted]  # type: ignore[arg-type]
+    add_lines(declared, texts(uv.get("constraint-dependencies")), role="constraint")
+    add_lines(declared, texts(uv.get("override-dependencies")), role="override")
     elsewhere = set(map(canonicalize_name, mapping(uv, "sources")))
     declared.wanted = [
         each._replace(role="override", allowed=None) if each.name in elsewhere else each for each in declared.wanted
@@ -190,15 +191,14 @@ def _add_poetry(declared: Declared, poetry: dict[str, Any]) -> None:
             if name == "python":
                 declared.pythons.append(Range.of_poetry(text(entry)))
                 continue
-            wanted = _poetry_entry(name, entry)
             extra = in_poetry_extras(name, mapping(poetry, "extras")) if mapping(entry).get("optional") is True else ""
-            declared.wanted.append(wanted._replace(marker=all_of([wanted.marker, marker, extra])))
+            declared.wanted.append(_poetry_entry(name, entry).under(marker, extra))
 
 
 def in_poetry_extras(package: str, extras: dict[str, Any]) -> str:
     """The marker for an optional package. One that no extra lists comes with another, and so with any extra."""
     name = canonicalize_name(package)
-    listing = [extra for extra, names in extras.items() if name in (canonicalize_name(text(n)) for n in items(names))]
+    listing = [extra for extra, names in extras.items() if name in map(canonicalize_name, texts(names))]
     return " or ".join(map(in_option, listing or extras)) or in_option("optional")
 
 
@@ -225,11 +225,9 @@ def read_setup_cfg(source: str) -> Declared | None:
 
 def _setuptools(given: dict[str, Any], extras: dict[str, Any]) -> Declared:
     def lines(value: object) -> list[str]:
-        return [_COMMENT.sub("", line) for each in items(value) for line in text(each).splitlines()]
+        return [_COMMENT.sub("", line) for each in texts(value) for line in each.splitlines()]
 
-    declared = Declared(kind="project")
-    if python := text(given.get("python_requires")):
-        declared.pythons.append(Range.of(python))
+    declared = Declared(kind="project", pythons=list(map(Range.of, texts(given.get("python_requires")))))
     add_lines(declared, lines(given.get("install_requires")))
     for condition in (key for key in extras if key.startswith(":")):  # the old way to write a marker
         add_lines(declared, lines(extras[condition]), condition[1:])
@@ -239,43 +237,30 @@ def _setuptools(given: dict[str, Any], extras: dict[str, Any]) -> Declared:
 
 def _poetry_entry(name: str, entry: Any) -> Wanted:
     table = mapping(entry) or {"version": entry}
-    platform = text(table.get("platform"))
-    marker = all_of([text(table.get("markers")), platform and f"sys_platform == '{platform}'"])
     location = next(filter(None, (text(table.get(key)) for key in ("url", "path", "file", "git"))), "")
-    if location:
-        wanted = Wanted.at(name, location, marker)
-    else:
-        wanted = Wanted.within(name, Range.of_poetry(text(table.get("version"))), marker)
+    wanted = Wanted.at(name, location) if location else Wanted.within(name, Range.of_poetry(text(table.get("version"))))
+    systems = [f"sys_platform == '{platform}'" for platform in texts(table.get("platform"))]
+    wanted = wanted.under(text(table.get("markers")), *systems)
     if table.get("source", "pypi") not in ("pypi", "PyPI"):  # another index may have other wheels
         wanted = wanted._replace(role="override", allowed=None)
     return wanted._replace(python=Range.of_poetry(text(table["python"]))) if "python" in table else wanted
 
 
 def read_pipfile(document: dict[str, Any]) -> Declared | None:
-    if "packages" not in document and "dev-packages" not in document:
+    if not document.keys() & {"packages", "dev-packages"}:
         return None
-    declared = Declared(kind="project", python=pipfile_python(mapping(document, "requires")))
-    for category, table in document.items():
-        if category not in _PIPFILE_SETTINGS:
-            declared.wanted += pipfile_entries(table)
-    return declared
+    return pipfile_packages(document, "project", mapping(document, "requires"))
 
 
-def pipfile_python(requires: dict[str, Any]) -> str | None:
+def pipfile_packages(document: dict[str, Any], kind: Kind, requires: dict[str, Any]) -> Declared:
+    """Those of every category, in a Pipfile or its lock."""
     python = text(requires.get("python_full_version") or requires.get("python_version"))
-    return python if re.fullmatch(r"3\.\d{1,2}(?:\.\d{1,2})?", python) else None
-
-
-def pipfile_entries(table: Any) -> Iterator[Wanted]:
-    """The packages of one category, in a Pipfile or its lock."""
-    for name, entry in mapping(table).items():
-        fields = mapping(entry)
-        conditions = [f"{key} {text(fields[key])}" for key in _MARKER_KEYS if key in fields]
-        yield _poetry_entry(name, entry)._replace(marker=all_of([text(fields.get("markers")), *conditions]))
-
-
-def all_of(markers: list[str]) -> str:
-    return " and ".join(f"({marker})" for marker in markers if marker)
+    declared = Declared(kind=kind, python=python if re.fullmatch(r"3\.\d{1,2}(?:\.\d{1,2})?", python) else None)
+    for category in (category for category in document if category not in _PIPFILE_SETTINGS):
+        for name, entry in mapping(document, category).items():
+            conditions = [f"{key} {text(value)}" for key, value in mapping(entry).items() if key in _MARKER_KEYS]
+            declared.wanted.append(_poetry_entry(name, entry).under(*conditions))
+    return declared
 
 
 # [channel::]name[ ][constraint][=build or " build"]
@@ -289,8 +274,7 @@ def read_conda(document: dict[str, Any]) -> Declared | None:
     declared = Declared(kind="project", clues=text(document.get("prefix")))
     by_conda: list[Wanted] = []
     for entry in {id(entry): entry for entry in document["dependencies"]}.values():  # an alias repeats its object
-        for included in add_lines(declared, map(text, items(mapping(entry).get("pip") or None))):
-            _note_unread(declared, included)
+        declared.unread += [included["file"] for included in add_lines(declared, texts(mapping(entry).get("pip")))]
         if spec := _MATCH_SPEC.match(text(entry)):
             name = spec["name"].lower().replace("_", "-")
             allowed = _range(spec["constraint"]) if name in ("python", *PACKAGES) else Range()
@@ -314,13 +298,9 @@ def read_conda(document: dict[str, Any]) -> Declared | None:
 
 
 def _range(constraint: str) -> Range:
-    alternatives = (
-        ",".join(
-            filter(None, (_conda_to_pep_440(*clause[0]) for clause in map(_CLAUSE.findall, part.split(",")) if clause))
-        )
-        for part in constraint.split("|")
-    )
-    return Range.of(*alternatives)
+    # A build may follow a clause.
+    alternatives = (filter(None, map(_CLAUSE.search, part.split(","))) for part in constraint.split("|"))
+    return Range.of(*(",".join(_conda_to_pep_440(*each.groups()) for each in clauses) for clauses in alternatives))
 
 
 def _conda_to_pep_440(operator: str, version: str) -> str:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import Requirement
+from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from placement_audit.targets import releases, wheels
-from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, VERSION, Need, Range, Request, Solution
+from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, VERSION, Need, Range, Request
 from placement_audit.troubleshoot.environment.installed import PACKAGES, Setup
 
 # An extra or a group, as the markers of requirements and of pylock.toml name it.
@@ -21,11 +19,16 @@ _OPTION = re.compile(
     r"""extra *(?P<operator>[=!]=) *["'](?P<extra>[\w.-]+)["']"""
     r"""|["'](?P<member>[\w.-]+)["'] *(?P<negated>not +)?in +(?:extras|dependency_groups)"""
 )
+Purpose = Literal["need", "constraint", "override", "preference"]
 
 
 def in_option(name: str) -> str:
     """The marker for what only this extra or group installs."""
     return f"extra == '{canonicalize_name(name)}'"
+
+
+def all_of(markers: Iterable[str]) -> str:
+    return " and ".join(f"({marker})" for marker in markers if marker)
 
 
 class Wanted(NamedTuple):
@@ -36,7 +39,7 @@ class Wanted(NamedTuple):
     allowed: Range | None = None  # None where it is installed or locked, or comes from a URL or a folder
     marker: str = ""
     python: Range | None = None  # Poetry's way to write a marker on the Python
-    role: Literal["need", "constraint", "override", "preference"] = "need"
+    role: Purpose = "need"
 
     @classmethod
     def within(cls, name: str, allowed: Range, marker: str = "") -> Wanted:
@@ -47,14 +50,8 @@ class Wanted(NamedTuple):
         wheel = re.search(rf"-({VERSION})[^/]{{0,100}}\.whl", url)
         return cls(canonicalize_name(name), wheel[1] if wheel else None, None, marker, role="override")
 
-    @classmethod
-    def parse(cls, line: str) -> Wanted:
-        """Read a requirement of PEP 508. Raises `InvalidRequirement`."""
-        found = Requirement(line)
-        marker = str(found.marker or "")
-        if found.url:
-            return cls.at(found.name, found.url, marker)
-        return cls.within(found.name, Range((found.specifier,)), marker)
+    def under(self, *markers: str) -> Wanted:
+        return self._replace(marker=all_of([self.marker, *markers]))
 
     @property
     def need(self) -> Need:
@@ -77,7 +74,7 @@ class Wanted(NamedTuple):
             return False
         try:
             return not self.marker or Marker(_OPTION.sub(decided, self.marker)).evaluate(wheels.mac_markers(python))
-        except (InvalidMarker, UndefinedComparison, UndefinedEnvironmentName, KeyError, ValueError, RecursionError):
+        except (KeyError, ValueError, RecursionError):
             return None
 
 
@@ -99,7 +96,7 @@ class Declared:
     clues: str = ""  # text that may show a Mac or its processor, beside the packages' names
     options: frozenset[str] = frozenset()  # the extras and groups that are installed
     excuse: str = ""  # why a package that has no wheel in the table may be no obstacle
-    is_partial: bool = False  # a file that it includes was not read, and may narrow its ranges
+    unread: list[str] = field(default_factory=list)  # included files, which may narrow its ranges
     is_locked_later: bool = False  # its installer reads one wheel's requirements for every system
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # each rules out "clean"
@@ -123,7 +120,7 @@ def installs(declared: Declared) -> list[Declared]:
         for options in _completed(declared, with_plugin, TENSORFLOWS[:2])[:1] or [with_plugin]:
             added = " and ".join(f'"{option}"' for option in sorted(options - declared.options))
             note = [f"Judged with the extra or group {added}, which a Mac needs."] if added else []
-            found.append(dataclasses.replace(declared, options=options, notes=[*note, *declared.notes]))
+            found.append(replace(declared, options=options, notes=[*note, *declared.notes]))
     return found[:_MAX_INSTALLS]
 
 
@@ -149,141 +146,117 @@ def setups(declared: Declared) -> list[Setup]:
     if allowed := [found[0] for found in patches if found]:
         return [_setup(declared, python) for python in allowed]
     problem = f"No Python that this library knows satisfies {' and '.join(map(str, declared.pythons))}."
-    return [_setup(dataclasses.replace(declared, problems=[*declared.problems, problem]), None)]
+    return [_setup(replace(declared, problems=[*declared.problems, problem]), None)]
 
 
 def _setup(declared: Declared, python: str | None) -> Setup:
     relevant = (each for each in dict.fromkeys(declared.wanted) if each.name in PACKAGES or _MAC_SIGNS.match(each.name))
     applies = {each: each.applies(python or releases.PLUGINS[-1].pythons[-1], declared.options) for each in relevant}
-    invalid = sorted({each.name for each in applies if applies[each] is None})
     wanted, notes = [each for each in declared.wanted if applies.get(each)], list(declared.notes)
     markers = [each.marker for each in wanted if declared.kind != "lock"]
     clues = " ".join([declared.clues, *markers, *(each.name for each in wanted if each.role != "constraint")])
     wanted = [each for each in wanted if each.name in PACKAGES]
     if declared.kind in ("lines", "listing"):
         wanted = _last_pins(wanted, notes)
+    doubts = [*(f"{name} is included, and was not read." for name in declared.unread), *declared.problems]
+    for name in sorted({each.name for each in applies if applies[each] is None}):
+        doubts.append(f"A marker on {name} is invalid, so that entry was left out.")
+    pins_last = sorted(wanted, key=lambda each: bool(each.version))
     is_written = declared.kind in ("project", "lines")
     setup = Setup(
-        _as_written(wanted),
+        {each.name: _by_itself(each) for each in pins_last if each.role != "constraint"},
         python=python,
         system="Darwin" if _MAC_SIGNS.search(clues) else None,
         machine="x86_64" if _INTEL_SIGNS.search(clues) and "arm64" not in clues else None,
         macos=declared.macos,
         asked={each.name: each.need.allowed for each in wanted if each.role == "need"} if is_written else None,
         is_complete=declared.kind == "lock",
-        assumptions=tuple(notes),
-        doubts=(
-            *declared.problems,
-            *(f"A marker on {name} is invalid, so that entry was left out." for name in invalid),
-        ),
+        excuse=declared.excuse,
+        assumptions=notes,
+        doubts=doubts,
     )
     if declared.kind == "listing" and all(each.version or not each.allowed for each in wanted):
-        return _with_numpy(setup, declared, None)
-    if declared.is_partial and not all(each.version for each in wanted if each.name in (*TENSORFLOWS, PLUGIN)):
-        return dataclasses.replace(setup, packages={each.name: each.version for each in wanted})
-    return _resolved(setup, declared, wanted)
+        _judge_numpy(setup, declared, None)
+    elif declared.unread and not all(each.version for each in wanted if each.name in TENSORFLOWS_AND_PLUGIN):
+        setup.packages = {each.name: each.version for each in wanted}
+    else:
+        setup = _resolved(setup, declared, wanted)
+    return setup
 
 
 def _last_pins(wanted: list[Wanted], notes: list[str]) -> list[Wanted]:
     """A paste may hold several lists, of which the last is the likeliest to be true now."""
     last = {each.name: each for each in wanted if each.version}
     for name in last:
-        if (
-            len(
-                distinct := list(
-                    dict.fromkeys(each.version or "" for each in wanted if each.name == name and each.version)
-                )
-            )
-            > 1
-        ):
-            notes.append(f"The text has {name} {' and '.join(distinct[-5:])}; the last was taken.")
+        versions = list(dict.fromkeys(each.version for each in wanted if each.name == name and each.version))
+        if len(versions) > 1:
+            notes.append(f"The text has {name} {' and '.join(versions[-5:])}; the last was taken.")
     return [each for each in dict.fromkeys(wanted) if last.get(each.name, each) == each]
 
 
-def _as_written(wanted: Sequence[Wanted]) -> dict[str, str | None]:
-    """Each package by itself: its pin, or the newest release in its range."""
-    packages: dict[str, str | None] = {}
-    for each in sorted(wanted, key=lambda each: bool(each.version)):
-        if each.role != "constraint":
-            found = wheels.matching(each.need) if each.allowed and each.name in wheels.table() else ()
-            is_open = each.name in (*TENSORFLOWS, PLUGIN) and found and found[0].is_listed
-            packages[each.name] = each.version or (found[0].version if is_open else None)
-    return packages
+def _by_itself(wanted: Wanted) -> str | None:
+    """A package's pin or, for TensorFlow and the plugin, the newest release in its range."""
+    if wanted.version or not wanted.allowed or wanted.name not in wheels.table().keys() & TENSORFLOWS_AND_PLUGIN:
+        return wanted.version
+    return next((each.version for each in wheels.matching(wanted.need) if each.is_listed), None)
 
 
-def _request(declared: Declared, wanted: Sequence[Wanted]) -> Request:
+def _resolved(setup: Setup, declared: Declared, wanted: Sequence[Wanted]) -> Setup:
     overridden = {each.name for each in wanted if each.role == "override"}
     needs = [each for each in wanted if each.role == "need" and each.name not in overridden]
     needs += [each for each in wanted if each.role == "override" and each.allowed]
-    return Request(
+    request = Request(
         tuple(dict.fromkeys(each.need for each in needs if each.name in wheels.table())),
         tuple(each.need for each in wanted if each.role == "constraint"),
         frozenset(wheels.table() if declared.kind == "lock" else overridden),
         {each.name: each.need.allowed for each in wanted if each.role == "preference"},
     )
-
-
-def _resolved(setup: Setup, declared: Declared, wanted: Sequence[Wanted]) -> Setup:
-    request = _request(declared, wanted)
-    solved = wheels.first_solved(request, setup.python, setup.macos)
-    if solved is None:
-        is_asked = declared.kind != "listing"  # what is installed may have come from conda, or by force
-        return dataclasses.replace(setup, refused=request if is_asked else None, excuse=declared.excuse)
+    if not (solved := setup.mac.solve(request)):
+        # What is installed may have come from conda, or by force.
+        return setup if declared.kind == "listing" else replace(setup, refused=request)
     python, by_pip = solved
     by_uv = wheels.solve(request, python, setup.macos, in_order=True) or by_pip
+    setup.is_complete = declared.kind != "listing" and not overridden
     first, other = (_installed(setup, declared, wanted, solution) for solution in (by_pip, by_uv))
-    return dataclasses.replace(first, by_uv=other if other.packages != first.packages else None)
+    return replace(first, by_uv=other if other.packages != first.packages else None)
 
 
-def _installed(setup: Setup, declared: Declared, wanted: Sequence[Wanted], solution: Solution) -> Setup:
+def _installed(setup: Setup, declared: Declared, wanted: Sequence[Wanted], solution: wheels.Solution) -> Setup:
     exact = {each.name for each in wanted if each.version and each.need.allowed.is_exact}
     picked = {name: each.version for name, each in solution.items() if name in setup.packages or name in TENSORFLOWS}
-    chosen = [f"{name} {picked[name]}" for name in (*TENSORFLOWS, PLUGIN) if name in picked and name not in exact]
+    chosen = [f"{name} {picked[name]}" for name in TENSORFLOWS_AND_PLUGIN if name in picked and name not in exact]
     notes = [f"Where the text has not pinned a release, an installer picks {', '.join(chosen)}."] if chosen else []
     untested = [each for name, each in solution.items() if not each.is_listed and wheels.is_companion(name)]
     doubts = [f"{each} is unknown to this release of placement-audit." for each in untested]
-    for remark in _lost_in_locking(setup, declared, solution):
-        (doubts if declared.is_locked_later else notes).append(remark)
-    setup = dataclasses.replace(
-        setup,
-        packages={**setup.packages, **picked},
-        is_complete=declared.kind != "listing" and not any(each.role == "override" for each in wanted),
-        assumptions=(*setup.assumptions, *notes),
-        doubts=(*setup.doubts, *doubts),
-    )
-    return _with_numpy(setup, declared, solution["numpy"].version if "numpy" in solution else None)
-
-
-def _lost_in_locking(setup: Setup, declared: Declared, solution: Solution) -> Iterator[str]:
     tensorflow = solution.get("tensorflow")
     is_brought = "tensorflow-macos" in solution and "tensorflow-macos" not in setup.packages
     if tensorflow and tensorflow.is_empty and is_brought and declared.kind == "project":
-        yield (
+        (doubts if declared.is_locked_later else notes).append(
             f"The Mac wheel of {tensorflow} is empty, and asks for tensorflow-macos. pip follows that; Poetry and "
             f"`uv lock` may read another system's wheel and omit it, so add tensorflow-macos=={tensorflow.version}."
         )
-
-
-def _with_numpy(setup: Setup, declared: Declared, picked: str | None) -> Setup:
-    """Judge the NumPy that an installer picks, where TensorFlow's Mac wheel fails to hold it back."""
-    is_pinned = any(each.name == "numpy" and each.version for each in declared.wanted)
-    if is_pinned or not (setup.is_mac and setup.tensorflow and releases.leaves_numpy_open(setup.tensorflow)):
-        return setup
-    if picked and releases.order(picked) < (2,):
-        return setup
-    fact = (
-        f"The Mac wheel of TensorFlow {setup.tensorflow} sets no upper bound on NumPy, and does not import with NumPy 2"
+    setup = replace(
+        setup, packages=setup.packages | picked, assumptions=setup.assumptions + notes, doubts=setup.doubts + doubts
     )
-    unknown = dataclasses.replace(setup, packages={**setup.packages, "numpy": None})
-    if not picked or not (declared.kind == "project" or "numpy" in setup.packages) or (declared.is_partial):
-        return dataclasses.replace(unknown, assumptions=(*setup.assumptions, f'{fact}: install "numpy<2" with it.'))
-    if held := next((each for each in declared.wanted if each.name not in PACKAGES and _is_capped(each)), None):
-        doubt = f'{fact}, which pip installs unless a package such as {held.need} holds it back. Add "numpy<2".'
-        return dataclasses.replace(unknown, doubts=(*setup.doubts, doubt))
-    assumption = f"{fact}, which pip installs unless another package holds it back."
-    packages = {**setup.packages, "numpy": picked}
-    return dataclasses.replace(setup, packages=packages, assumptions=(*setup.assumptions, assumption))
+    _judge_numpy(setup, declared, solution["numpy"].version if "numpy" in solution else None)
+    return setup
 
 
-def _is_capped(wanted: Wanted) -> bool:
-    return "99999" not in wanted.need.allowed
+def _judge_numpy(setup: Setup, declared: Declared, picked: str | None) -> None:
+    """Add the NumPy that an installer picks, where TensorFlow's Mac wheel fails to hold it back."""
+    is_open = setup.is_mac and releases.leaves_numpy_open(setup.tensorflow or "")
+    is_pinned = any(each.name == "numpy" and each.version for each in declared.wanted)
+    if not is_open or is_pinned or (picked and releases.order(picked) < (2,)):
+        return
+    wheel = f"The Mac wheel of TensorFlow {setup.tensorflow}"
+    fact = f"{wheel} sets no upper bound on NumPy, and does not import with NumPy 2"
+    capped = (each.need for each in declared.wanted if each.name not in PACKAGES and "99999" not in each.need.allowed)
+    may_be_partial = declared.unread or not (declared.kind == "project" or "numpy" in setup.packages)
+    setup.packages["numpy"] = None
+    if not picked or may_be_partial:
+        setup.assumptions.append(f'{fact}: install "numpy<2" with it.')
+    elif held := next(capped, None):
+        setup.doubts.append(f'{fact}, which pip installs unless a package such as {held} holds it back. Add "numpy<2".')
+    else:
+        setup.packages["numpy"] = picked
+        setup.assumptions.append(f"{fact}, which pip installs unless another package holds it back.")

@@ -14,8 +14,6 @@ _ON_A_MAC: dict[str, Any] = {
     "platform.system": lambda: "Darwin",
     "platform.machine": lambda: "arm64",
     "platform.processor": lambda: "arm",
-    "list": list,
-    "dict": dict,
 }
 _METHODS: dict[type, tuple[str, ...]] = {
     str: ("startswith", "endswith", "lower", "strip", "split", "splitlines"),
@@ -106,11 +104,10 @@ class _SetupReader:
                 if called := self._functions.pop(node.id, None):
                     self._forget(called)
                 value = self._names.get(node.id)
-                if isinstance(node.ctx, ast.Store) or isinstance(value, list | dict):
-                    aliases = [
-                        name for name, other in self._names.items() if other is value and not isinstance(value, str)
-                    ]
-                    self._names |= dict.fromkeys([node.id, *aliases], _UNKNOWN)
+                if isinstance(value, list | dict):  # with every other name for it
+                    self._names |= {name: _UNKNOWN for name, other in self._names.items() if other is value}
+                elif isinstance(node.ctx, ast.Store):
+                    self._names[node.id] = _UNKNOWN
 
     def _value(self, node: ast.expr) -> Any:
         value = self._evaluated(node)
@@ -148,7 +145,7 @@ class _SetupReader:
             case ast.UnaryOp(ast.Not(), operand):
                 return not self._value(operand)
             case ast.BoolOp(kind, operands):
-                return (all if isinstance(kind, ast.And) else any)(map(self._value, operands))
+                return self._first(operands, that_is=isinstance(kind, ast.Or))
             case ast.Compare(left, [kind], [right]) if type(kind) in _COMPARISONS:
                 return self._apply(_COMPARISONS[type(kind)], self._value(left), self._value(right))
             case ast.BinOp(left, ast.Add(), right):
@@ -156,6 +153,13 @@ class _SetupReader:
             case ast.Subscript(container, key):
                 return self._apply(operator.getitem, self._value(container), self._value(key))
         return _UNKNOWN
+
+    def _first(self, operands: Sequence[ast.expr], *, that_is: bool) -> Any:
+        """`and` and `or` give an operand, not a truth value, and leave the rest unevaluated."""
+        for value in map(self._value, operands):
+            if bool(value) == that_is:
+                break
+        return value
 
     def _items(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
         for node in nodes:

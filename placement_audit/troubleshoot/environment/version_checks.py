@@ -5,18 +5,19 @@ Each check yields findings, and a sentence for whatever keeps it from calling th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from placement_audit.codes import Cause, kind_of
-from placement_audit.report import advice, upgrades
+from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
 from placement_audit.targets import releases, wheels
 from placement_audit.targets.releases import PluginRelease, minor, order
 from placement_audit.targets.target import XLA_ON_EVERY_GPU
 from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, Need, Range
+from placement_audit.troubleshoot import installing
 from placement_audit.troubleshoot.environment.installed import COMMUNITY_PLUGIN, Setup
-from placement_audit.troubleshoot.logs import causes, installers
-from placement_audit.troubleshoot.logs.causes import incompatible
+from placement_audit.troubleshoot.installing import incompatible
+from placement_audit.troubleshoot.logs import causes
 
 
 def working_set(setup: Setup, *, keep_tensorflow: bool = True) -> Suggestion:
@@ -24,7 +25,7 @@ def working_set(setup: Setup, *, keep_tensorflow: bool = True) -> Suggestion:
     known = {name: Range.at(version) for name, version in setup.packages.items() if version}
     # In an environment, pip itself moves the packages that TensorFlow requires.
     held = setup.asked or {name: known.get(name, Range()) for name in setup.packages if wheels.is_companion(name)}
-    return upgrades.working_set(setup.mac, setup.packages, held, setup.tensorflow if keep_tensorflow else None)
+    return installing.working_set(setup.mac, setup.packages, held, setup.tensorflow if keep_tensorflow else None)
 
 
 Outcome = Finding | str
@@ -37,21 +38,18 @@ _NO_MAC = "The text has no tensorflow-metal and no sign of a Mac; other GPUs' dr
 
 def run(setup: Setup) -> Iterator[Outcome]:
     if setup.under_rosetta:
-        yield incompatible(
-            "rosetta",
-            "This Python is built for x86, and runs under Rosetta on Apple silicon",
-            "TensorFlow's x86 wheels are reported to die there with an illegal instruction",
-            upgrades.new_environment(setup.mac),
-        )
-    elif setup.is_intel_mac:
+        message = "This Python is built for x86, and runs under Rosetta on Apple silicon"
+        note = "TensorFlow's x86 wheels are reported to die there with an illegal instruction"
+        yield incompatible("rosetta", message, [note], installing.new_environment(setup.mac))
+    elif setup.is_mac and setup.machine == "x86_64":
         yield (
             "This is an Intel Mac. The tables of releases and kernels are for Apple silicon, so its packages were not "
             'checked; audit with target="live", which reads this machine\'s own kernels.'
         )
         if not setup.is_live:
             yield "If the Mac has Apple silicon, these x86 packages run under Rosetta: install an arm64 Python instead."
-    elif setup.is_mac and (foreign := [name for name in installers.NEVER_ON_A_MAC if name in (setup.asked or ())]):
-        yield installers.never_on_a_mac(foreign[0], working_set(setup))
+    elif setup.is_mac and (foreign := [name for name in installing.NEVER_ON_A_MAC if name in (setup.asked or ())]):
+        yield installing.never_on_a_mac(foreign[0], working_set(setup))
     elif setup.refused is not None:
         yield from _refusal(setup, setup.refused)
     elif not setup.tensorflow:
@@ -67,12 +65,11 @@ def run(setup: Setup) -> Iterator[Outcome]:
 def has_wheels(setup: Setup) -> bool:
     """Whether it has a TensorFlow and a plugin, and both install on its Python."""
     release = _release(setup.plugin) if setup.plugin and not setup.refused else None
-    fits = release is not None and release.fits_python(setup.python)
-    return fits and setup.tensorflow is not None and releases.runs_on(setup.tensorflow, setup.python)
+    return release is not None and setup.tensorflow is not None and not _for_other_python(setup, release)
 
 
 def _refusal(setup: Setup, request: wheels.Request) -> Iterator[Outcome]:
-    finding = installers.refusal(request, setup.mac, working_set(setup))
+    finding = installing.refusal(request, setup.mac, working_set(setup))
     if not setup.is_mac:
         yield _NO_MAC
         yield f"On Apple silicon it would not install: {finding.message}."
@@ -88,12 +85,9 @@ def _no_tensorflow(setup: Setup) -> Iterator[Outcome]:
     elif not setup.is_live:
         yield "The text names no TensorFlow. Give it the output of `pip freeze` or `pip list`, or a requirements file."
     elif setup.plugin:
-        yield incompatible(
-            "no-tensorflow",
-            "tensorflow-metal is installed without TensorFlow",
-            "the plugin does not depend on it, so pip does not bring it along",
-            working_set(setup),
-        )
+        note = "the plugin does not depend on it, so pip does not bring it along"
+        message = "tensorflow-metal is installed without TensorFlow"
+        yield incompatible("no-tensorflow", message, [note], working_set(setup))
     else:
         command = one_line(working_set(setup)) if setup.is_mac else releases.pip_install("tensorflow")
         yield f"TensorFlow is not installed for this Python. To install it: {command}"
@@ -101,42 +95,30 @@ def _no_tensorflow(setup: Setup) -> Iterator[Outcome]:
 
 def _one_tensorflow(setup: Setup) -> Iterator[Outcome]:
     present = {name: version for name in TENSORFLOWS if (version := setup.packages.get(name))}
+    listed = " and ".join(map(" ".join, present.items()))
     if setup.is_mac and all(_is_hollow(name, version, setup.is_complete) for name, version in present.items()):
-        yield causes.EMPTY_WHEEL.finding(
-            setup.mac,
-            f"{' and '.join(map(' '.join, present.items()))} holds no TensorFlow on Apple silicon",
-            _fill_empty_wheel(setup) if "tensorflow" in present else working_set(setup),
+        fill = Suggestion(
+            "add tensorflow-macos, which has the code, to the project and lock it again",
+            releases.pip_install(f"tensorflow-macos=={setup.tensorflow}"),
+            detail="In the project, give it the marker sys_platform == 'darwin' and platform_machine == 'arm64'.",
+            id="tensorflow-macos",
         )
+        fix = fill if "tensorflow" in present else working_set(setup)
+        yield causes.EMPTY_WHEEL.finding(setup.mac, f"{listed} holds no TensorFlow on Apple silicon", fix)
     if len(set(map(minor, present.values()))) > 1:
         again = releases.pip_install(f"tensorflow=={minor(setup.tensorflow or '')}.*")
-        keep_one = Suggestion(
-            "keep one of them", f"python -m pip uninstall -y {' '.join(present)}\n{again}", id="one-tensorflow"
-        )
-        yield incompatible(
-            "two-tensorflows",
-            f"{' and '.join(f'{name} {version}' for name, version in present.items())} overwrite each other",
-            "they install into the same directory, so what is imported may be a mix of releases",
-            working_set(setup) if setup.is_mac else keep_one,
-        )
+        command = f"python -m pip uninstall -y {' '.join(present)}\n{again}"
+        fix = working_set(setup) if setup.is_mac else Suggestion("keep one of them", command, id="one-tensorflow")
+        note = "they install into the same directory, so what is imported may be a mix of releases"
+        yield incompatible("two-tensorflows", f"{listed} overwrite each other", [note], fix)
 
 
 def _is_hollow(name: str, version: str, is_complete: bool) -> bool:
     """Whether the wheel is empty, and the package that has its code cannot have come with it."""
     found = wheels.matching(Need(name, Range.at(version))) if name in wheels.table() else ()
-    return (
-        bool(found)
-        and found[0].is_empty
-        and (is_complete or not any(need.name != name for need in found[0].needs("3.11")))
-    )
-
-
-def _fill_empty_wheel(setup: Setup) -> Suggestion:
-    return Suggestion(
-        "add tensorflow-macos, which has the code, to the project and lock it again",
-        releases.pip_install(f"tensorflow-macos=={setup.tensorflow}"),
-        detail="In the project, give it the marker sys_platform == 'darwin' and platform_machine == 'arm64'.",
-        id="tensorflow-macos",
-    )
+    if not found or not found[0].is_empty:
+        return False
+    return is_complete or all(need.name == name for need in found[0].needs("3.11"))
 
 
 def _plugin(setup: Setup, tensorflow: str) -> Iterator[Outcome]:
@@ -144,21 +126,15 @@ def _plugin(setup: Setup, tensorflow: str) -> Iterator[Outcome]:
         yield f'{COMMUNITY_PLUGIN} is not Apple\'s plugin, and is not checked here; audit with target="live".'
     elif PLUGIN not in setup.packages:
         if setup.is_mac:
-            yield Finding(
-                "no-gpu",
-                "tensorflow-metal is not installed, so TensorFlow uses only the CPU of this Mac",
-                suggestions=(working_set(setup),),
-                cause=Cause("absent"),
-            )
+            message = "tensorflow-metal is not installed, so TensorFlow uses only the CPU of this Mac"
+            yield Finding("no-gpu", message, suggestions=(working_set(setup),), cause=Cause("absent"))
         elif not setup.is_live:
             yield _NO_MAC
     elif not setup.plugin:
         yield "The text does not give the version of tensorflow-metal; `pip list` does."
     elif release := _release(setup.plugin):
-        yield from _wheels(setup, release, tensorflow)
+        yield from _wheels(setup, release)
         yield from _pairing(setup, release, tensorflow)
-        if not releases.lacks_symbols(release.version, tensorflow):
-            yield from _faulty_tensorflow(setup, tensorflow)
     else:
         yield f"tensorflow-metal {setup.plugin} is unknown to this release of placement-audit."
 
@@ -170,44 +146,45 @@ def _release(version: str) -> PluginRelease | None:
     return None if is_newer else releases.plugin(version) or next(siblings, None)
 
 
-def _wheels(setup: Setup, release: PluginRelease, tensorflow: str) -> Iterator[Outcome]:
-    name, python = f"tensorflow-metal {setup.plugin}", minor(setup.python or "")
-    if not release.fits_python(setup.python):
-        note = f"it has wheels for Python {release.pythons[0]} to {release.pythons[-1]}"
-        yield incompatible("no-wheel", f"{name} does not exist for Python {python}", note, working_set(setup))
-    elif not releases.runs_on(tensorflow, setup.python):
-        note = "on Apple silicon it has wheels for Python {} to {}".format(*releases.PYTHONS[minor(tensorflow)])
-        yield incompatible(
-            "no-wheel", f"TensorFlow {tensorflow} does not exist for Python {python}", note, working_set(setup)
-        )
-    if not release.fits_macos(setup.macos):
-        note = f"it needs {release.macos} or later"
-        yield incompatible("old-macos", f"{name} does not run on macOS {setup.macos}", note, working_set(setup))
+def _for_other_python(setup: Setup, release: PluginRelease) -> tuple[str, Sequence[str]] | None:
+    """The plugin or else TensorFlow, with its own Pythons, if it has no wheel for this one."""
+    pythons = {
+        f"tensorflow-metal {setup.plugin}": release.pythons,
+        f"TensorFlow {setup.tensorflow}": wheels.tensorflow_pythons(minor(setup.tensorflow or "")),
+    }
+    return next(((name, own) for name, own in pythons.items() if not setup.mac.has_python(own)), None)
+
+
+def _wheels(setup: Setup, release: PluginRelease) -> Iterator[Finding]:
+    if unfit := _for_other_python(setup, release):
+        name, pythons = unfit
+        message = f"{name} does not exist for Python {minor(setup.python or '')}"
+        note = f"on Apple silicon it has wheels for Python {pythons[0]} to {pythons[-1]}"
+        yield incompatible("no-wheel", message, [note], working_set(setup))
+    if not setup.mac.has_macos(release.macos):
+        message = f"tensorflow-metal {setup.plugin} does not run on macOS {setup.macos}"
+        yield incompatible("old-macos", message, [f"it needs {release.macos} or later"], working_set(setup))
 
 
 def _pairing(setup: Setup, release: PluginRelease, tensorflow: str) -> Iterator[Outcome]:
     """Tell a pair that cannot be imported from one that merely is not supported."""
-    if minor(tensorflow) in release.tensorflows:
-        return
-    fix = working_set(setup)
     if not releases.lacks_symbols(release.version, tensorflow):
-        yield (
-            f"tensorflow-metal {setup.plugin} is not known to work with TensorFlow {tensorflow}: the pair is "
-            f"unsupported, though no missing symbol is known to stop its import. For a supported one: {one_line(fix)}"
-        )
+        if minor(tensorflow) not in release.tensorflows:
+            yield (
+                f"tensorflow-metal {setup.plugin} is not known to work with TensorFlow {tensorflow}: the pair is "
+                "unsupported, though no missing symbol is known to stop its import. For a supported one: "
+                + one_line(working_set(setup))
+            )
+        yield from _faulty_tensorflow(setup, tensorflow)
         return
     last = releases.PLUGINS[-1].tensorflows[-1]
     if order(minor(tensorflow)) > order(last):
         why = f"no release of the plugin loads after TensorFlow {last}: the import fails with 'Library not loaded'"
     else:
         why = f"the plugin is made for TensorFlow {release.tensorflows[-1]}: the import fails with 'Symbol not found'"
-    yield Finding(
-        "incompatible-versions",
-        f"tensorflow-metal {setup.plugin} does not work with TensorFlow {tensorflow}",
-        notes=(why, "the plugin declares no bound on TensorFlow, so pip installs such a pair without a warning"),
-        suggestions=(fix,),
-        cause=Cause("cannot-import"),
-    )
+    message = f"tensorflow-metal {setup.plugin} does not work with TensorFlow {tensorflow}"
+    notes = [why, "the plugin declares no bound on TensorFlow, so pip installs such a pair without a warning"]
+    yield incompatible("cannot-import", message, notes, working_set(setup))
 
 
 def _faulty_tensorflow(setup: Setup, tensorflow: str) -> Iterator[Finding]:
@@ -245,18 +222,16 @@ def _keras(setup: Setup, tensorflow: str) -> Iterator[Outcome]:
         if line == "2.15" and order(keras) >= (3,):
             yield f"TensorFlow 2.15 asks for Keras 2.15, and only early releases of Keras 3 run on it: {fix.snippet}"
         else:
-            yield incompatible(
-                "other-keras", f"Keras {keras} does not go with TensorFlow {tensorflow}", f"it needs {wanted}", fix
-            )
+            message = f"Keras {keras} does not go with TensorFlow {tensorflow}"
+            yield incompatible("other-keras", message, [f"it needs {wanted}"], fix)
     if not brings_keras_3 or (tf_keras and minor(tf_keras) == line):
         return
     # Left to its dependencies, tf-keras would bring the `tensorflow` package over whichever one is installed.
-    fix = Suggestion(
-        "install the matching tf-keras", releases.pip_install(f"tf-keras=={line}.*") + " --no-deps", id="matching-keras"
-    )
+    command = releases.pip_install(f"tf-keras=={line}.*") + " --no-deps"
+    fix = Suggestion("install the matching tf-keras", command, id="matching-keras")
     if setup.wants_keras_2:
         found = f"tf-keras {tf_keras} does not go with TensorFlow {tensorflow}" if tf_keras else "tf-keras is missing"
-        yield incompatible("other-keras", found, "TF_USE_LEGACY_KERAS is set, so tf.keras is that package", fix)
+        yield incompatible("other-keras", found, ["TF_USE_LEGACY_KERAS is set, so tf.keras is that package"], fix)
     elif tf_keras:
         yield f"tf-keras {tf_keras} is made for another TensorFlow, which matters if you use Keras 2: {fix.snippet}"
 

@@ -8,7 +8,7 @@ import traceback
 
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Report
-from placement_audit.troubleshoot import sources
+from placement_audit.troubleshoot.sources import Source
 
 __all__ = ["diagnose"]
 
@@ -26,16 +26,14 @@ def diagnose(source: str | os.PathLike[str] | BaseException) -> Report:
     Raises:
         AuditError: The file is missing, empty, unreadable or not text.
     """
-    if isinstance(source, str):
-        return report_on(sources.from_text(source))
-    if isinstance(source, os.PathLike):
-        return report_on(sources.from_path(source))
+    if isinstance(source, str | os.PathLike):
+        return report_on(Source(source))
     if isinstance(source, BaseException):
-        return report_on(sources.from_text("".join(traceback.format_exception(source)), type(source).__name__))
+        return report_on(Source("".join(traceback.format_exception(source)), type(source).__name__))
     raise AuditError(f"diagnose() takes text, a Path or an exception, not {type(source).__name__}.")
 
 
-def report_on(source: sources.Source) -> Report:
+def report_on(source: Source) -> Report:
     from placement_audit.troubleshoot.logs.reader import LogReader  # `doctor` starts faster without it
 
     reader = LogReader()

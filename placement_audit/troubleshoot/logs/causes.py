@@ -5,21 +5,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from placement_audit.codes import Cause, Code, Consequence
 from placement_audit.compat.errors import LEGACY_OPTIMIZER_LOADING, NO_LEGACY_COUNTERPART
-from placement_audit.report import advice, upgrades
+from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
-from placement_audit.report.upgrades import MacSetup
 from placement_audit.targets import releases
+from placement_audit.targets.defects import DEFECTS, Defect
+from placement_audit.troubleshoot.installing import MacSetup, installed_again, new_environment, working_install
 from placement_audit.troubleshoot.logs import messages
-from placement_audit.troubleshoot.logs.platform import Platform, no_gpu
+from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText, literals
+from placement_audit.troubleshoot.logs.platform import IF_A_MAC, Platform, no_gpu
 
 _ISSUES = "reported in public: https://github.com/tensorflow/tensorflow/issues"
+# TensorFlow's own remapper can fail in the plugin's words. It logs that, skips the pass and goes on.
+_SKIPPED_REMAPPER = "remapperfailed:"
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,7 @@ def _notice(pattern: str, message: str, note: str) -> KnownCause:
 
 def _own_environment(machine: MacSetup) -> Iterator[Suggestion]:
     title = "use a virtual environment, which has one site-packages"
-    yield dataclasses.replace(upgrades.new_environment(machine), title=title)
-
-
-def _installed_again(machine: MacSetup) -> Iterator[Suggestion]:
-    for each in upgrades.working_install(machine):  # pip would keep a wheel of the right release
-        yield dataclasses.replace(each, snippet=f"{each.snippet} --force-reinstall")
+    yield replace(new_environment(machine), title=title)
 
 
 _LAST_WITH_KERAS_2 = Suggestion(
@@ -91,7 +89,7 @@ PYARROW = KnownCause(
         "TensorFlow 2.19 is reported to cure it, and later releases are not known; other libraries print this too",
         f"{_ISSUES}/98563",
     ),
-    (upgrades.working_install,),
+    (working_install,),
     needs_metal=True,
 )
 EMPTY_WHEEL = KnownCause(
@@ -102,7 +100,7 @@ EMPTY_WHEEL = KnownCause(
         "the arm64 wheels of tensorflow 2.13.0 to 2.15.0 only ask for tensorflow-macos, which lock files may leave out",
         "from 2.15.1 it is the other way round",
     ),
-    (upgrades.working_install, advice.DOCTOR),
+    (working_install, advice.DOCTOR),
     also=r"(?:Installing|\+|installed[\w.-]{0,2000}?)tensorflow[(=-]{1,2}2\.1[345]\.0",
     needs_metal=True,
 )
@@ -116,7 +114,7 @@ KNOWN = (
         "'tensorflow-macos' is listed as a dependency of itself",
         "tensorflow-macos 2.15.1 holds no TensorFlow, and requires only itself",
         ("from that release on, the package for Apple silicon is tensorflow: ask for that in its place",),
-        (upgrades.working_install,),
+        (working_install,),
     ),
     KnownCause(
         "old-numpy",
@@ -133,7 +131,7 @@ KNOWN = (
         ("protobuf 4 refuses code that was generated before 3.19",),
         (
             Suggestion("install protobuf 3", releases.pip_install("protobuf<3.21"), id="protobuf-3"),
-            upgrades.working_install,
+            working_install,
         ),
         also="tensorflow",
     ),
@@ -142,14 +140,14 @@ KNOWN = (
         r"_pywrap_?tensorflow\w{0,20}\.so[':(]{0,2} mach-o(?: file)?, but (?:is an incompatible|wrong) architecture",
         "TensorFlow was built for another processor than this Python",
         ("an x86 and an arm64 Python have shared one site-packages, or the Python now runs under Rosetta",),
-        (_installed_again,),
+        (installed_again,),
     ),
     KnownCause(
         "no-wheel",
         r"Failed building wheel for (?:grpcio|h5py|numpy)|Building wheel for (?:grpcio|h5py) \([\w.]+\) \.{3} error",
         "A package that an old TensorFlow requires has no wheel for this Mac, and does not compile",
         ("later releases of TensorFlow require only packages that have wheels",),
-        (upgrades.working_install,),
+        (working_install,),
         also="tensorflow[-_]macos",
     ),
     KnownCause(
@@ -184,7 +182,7 @@ KNOWN = (
         "stream cannot wait for itself",
         "This TensorFlow cannot copy a tensor on a plugin's GPU",
         (releases.FAULTY_COPIES_NOTE,),
-        (upgrades.working_install,),
+        (working_install,),
     ),
     KnownCause(
         "illegal-instruction",
@@ -322,7 +320,7 @@ KNOWN = (
         "a seed gives other random numbers on the GPU than on the CPU",
     ),
     _notice(
-        messages.SKIPPED_REMAPPER,
+        _SKIPPED_REMAPPER,
         '"remapper failed" is harmless',
         "this is TensorFlow's own pass, not the plugin's: TensorFlow skips it for that graph, and goes on",
     ),
@@ -332,103 +330,71 @@ KNOWN = (
         "the Linux wheel registers these twice, and keeps the first",
     ),
 )
-PHRASES = [phrase for each in KNOWN if each.code != "harmless-message" for phrase in messages.literals(each.pattern)]
-"""These locate the lines in a long log."""
-
-
-def findings(text: str, platform: Platform) -> Iterator[Finding]:
-    """A finding for each cause whose line is in the text, which has no whitespace."""
-    if finding := _load_failure(text, platform):
-        yield finding
-    for cause in KNOWN:
-        # Most texts have none of the lines, and compiling every pattern would slow the start.
-        if not any(phrase.replace(" ", "") in text for phrase in messages.literals(cause.pattern)):
-            continue
-        line = re.search(cause.pattern.replace(" ", ""), text)
-        is_elsewhere = cause.needs_metal and (platform.is_no_mac or not platform.may_be_metal)
-        if line and re.search(cause.also, text) and not is_elsewhere:
-            yield _about_node(cause.finding(platform.machine), line.groupdict().get("node"))
-
-
-def _about_node(finding: Finding, node: str | None) -> Finding:
-    if node is None:
-        return finding
-    op = re.sub(r"_\d+$", "", node.rpartition("/")[2])  # a node is named after its op, unless the user named it
-    message, layers = finding.message.format(op=op), messages.layers_of([node])
-    return dataclasses.replace(finding, message=message, op_types=(op,), ops=(node,), layers=layers)
-
-
-_PLUGIN = re.compile(r"libmetal_?plugin\.dylib|tensorflow-plugins/?[\w.-]{1,80}\.(?:so|dll|dylib)")
-_LOAD_FAILURES = (  # the cause, the loader's words near the plugin's name, and what they mean
-    (
-        "wrong-processor",
-        "incompatiblearchitecture|wrongarchitecture",
-        "it was built for another processor than this Python",
-    ),
-    (
-        "tensorflow-too-new",
-        "Librarynotloaded:'?@rpath/_?pywrap|_?pywrap_?tensorflow_?internal(?=.{0,600}Reason)",
-        "it needs a library that it cannot find; TensorFlow 2.20 and later have none that Apple's plugin can use",
-    ),
-    (
-        "missing-symbol",
-        "Symbolnotfound:_{0,2}ZN3tsl8internal10LogMessage",
-        "it needs a symbol that this TensorFlow lacks, as tensorflow-metal 1.1.0 does on TensorFlow 2.18 and later",
-    ),
-    ("old-macos", "[Ss]ymbolnotfound[^:]{0,20}:?'?_OBJC_|builtformacOS", "it needs a newer macOS"),
-    (
-        "missing-symbol",
-        "[Ss]ymbolnotfound|undefinedsymbol",
-        "it needs a symbol that this TensorFlow lacks: the two releases do not match",
-    ),
-    ("missing-library", "Librarynotloaded|cannotopensharedobject|notfound", "a library that it needs is missing"),
-    ("load-failure", "", "the reason is cut off; most often the two releases do not match"),
-)
-_MAX_MENTIONS = 200
-
-
-def _load_failure(text: str, platform: Platform) -> Finding | None:
-    for plugin in list(_PLUGIN.finditer(text))[:_MAX_MENTIONS]:
-        nearby = text[max(plugin.start() - 300, 0) : plugin.end() + 3000]
-        # A crash's stack names the plugin too.
-        if re.search(r"dlopen\(|NotFoundError|Referencedfrom", nearby):
-            break
-    else:
-        return None
-    kind, reason = next((kind, reason) for kind, pattern, reason in _LOAD_FAILURES if re.search(pattern, nearby))
-    if "metal" not in plugin[0]:
-        return incompatible(kind, "A plugin does not load into this TensorFlow", reason, advice.DOCTOR)
-    installs = (_installed_again if kind == "wrong-processor" else upgrades.working_install)(platform.machine)
-    first = [advice.UPDATE_MACOS] if kind == "old-macos" else []
-    message = "tensorflow-metal does not load into this TensorFlow"
-    return incompatible(kind, message, reason, *first, *installs, advice.DOCTOR)
-
-
-def incompatible(kind: str, message: str, note: str, *suggestions: Suggestion) -> Finding:
-    return Finding("incompatible-versions", message, notes=(note,), suggestions=suggestions, cause=Cause(kind))
-
-
 _NO_GPU = {
-    r"GPUsAvailable:?0(?![.,]\d)": "the script counts 0 GPUs",
-    "SkippingregisteringGPUdevices": "TensorFlow could not load its GPU libraries",
-    "failedcalltocuInit|noCUDA-capabledevice": "the CUDA driver found no usable GPU",
-    "Devicemapping:noknowndevices": "the session has no device but the CPU",
+    r"GPUs Available:? 0(?![.,]\d)": "the script counts 0 GPUs",
+    "Skipping registering GPU devices": "TensorFlow could not load its GPU libraries",
+    "failed call to cuInit|no CUDA-capable device": "the CUDA driver found no usable GPU",
+    "Device mapping: no known devices": "the session has no device but the CPU",
 }
+_NO_METAL_DEVICE = KnownCause(
+    "absent",
+    "No supported GPU was found",
+    "TensorFlow probably sees no GPU",
+    (
+        'tensorflow-metal prints "No supported GPU was found" when Metal offers it no device that it can use',
+        "other software prints the same words, so the line may not be TensorFlow's",
+    ),
+    (advice.DOCTOR,),
+    code="no-gpu",
+)
+_DEFECTS = [defect for defect in DEFECTS if defect.log_pattern]
+_PATTERNS = [each.pattern for each in (*KNOWN, _NO_METAL_DEVICE) if each.code != "harmless-message"]
+PHRASES = literals("|".join([*_PATTERNS, *_NO_GPU, *(defect.log_pattern for defect in _DEFECTS)]))
+_MANGLED_NAMESPACE = re.compile(r"ZN12metal_plugin(?=\d\d)\d\d")
+_ROOM = 2000  # after a defect's message, for its node
 
 
-def missing_gpu(text: str) -> Finding | None:
+def findings(text: WhitespaceFreeText, platform: Platform) -> Iterator[Finding]:
+    """A finding for each cause, and each of the plugin's defects, whose line is in the text."""
+    for cause in KNOWN:
+        line = text.search(cause.pattern)
+        if line and re.search(cause.also, text.text) and (platform.may_be_a_mac or not cause.needs_metal):
+            finding = cause.finding(platform.machine)
+            if node := line.groupdict().get("node"):
+                op, layers = messages.op_of(node), messages.layers_of([node])
+                finding = replace(
+                    finding, message=cause.message.format(op=op), op_types=(op,), ops=(node,), layers=layers
+                )
+            yield finding
+    # A stack may have its names mangled. The replacement is as long as what it replaces, so positions hold.
+    searched = _MANGLED_NAMESPACE.sub("____metal_plugin::", text.text)
+    for defect in _DEFECTS if platform.may_be_metal else ():
+        starts = (match.start() for match in re.finditer(defect.log_pattern.replace(" ", ""), searched))
+        start = next((at for at in starts if _SKIPPED_REMAPPER not in searched[max(at - 60, 0) : at]), None)
+        if start is not None:
+            yield _for_defect(defect, messages.Message(defect.log_pattern, text, start, start + _ROOM), platform)
+
+
+def _for_defect(defect: Defect, message: messages.Message, platform: Platform) -> Finding:
+    plugin = platform.plugin
+    fixes = (
+        advice.for_fix(fix, f"It needs tensorflow-metal {fix.since} or later." if fix.since and not plugin else "")
+        for fix in defect.fixes_for(plugin)
+    )
+    finding = Finding(
+        defect.code,
+        defect.title,
+        op_types=tuple(sorted([op for op in defect.ops if op in message.text][:1] or defect.ops)),
+        notes=(defect.effect, *defect.evidence.lines(plugin), *([] if platform.is_metal else [IF_A_MAC])),
+        suggestions=tuple(fixes),
+        consequence="crash",  # whatever else it can do, here it has printed an error
+        cause=Cause("defect", (defect.name,)),
+    )
+    return message.about(finding, node=message.node)
+
+
+def missing_gpu(text: WhitespaceFreeText) -> Finding | None:
     """The finding for a line that says that there is no GPU."""
-    if evidence := next((evidence for pattern, evidence in _NO_GPU.items() if re.search(pattern, text)), None):
+    if evidence := next((evidence for pattern, evidence in _NO_GPU.items() if text.search(pattern)), None):
         return no_gpu(evidence)
-    if "NosupportedGPUwasfound" in text:
-        return Finding(
-            "no-gpu",
-            "TensorFlow probably sees no GPU",
-            notes=(
-                'tensorflow-metal prints "No supported GPU was found" when Metal offers it no device that it can use',
-                "other software prints the same words, so the line may not be TensorFlow's",
-            ),
-            suggestions=(advice.DOCTOR,),
-            cause=Cause("absent"),
-        )
-    return None
+    return _NO_METAL_DEVICE.finding(MacSetup()) if text.search(_NO_METAL_DEVICE.pattern) else None

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from placement_audit.codes import Cause
 from placement_audit.graph.trace import Role
@@ -11,14 +10,13 @@ from placement_audit.report import advice
 from placement_audit.report.model import Edge, Finding, PlacedOp
 from placement_audit.support import phrases
 from placement_audit.troubleshoot.logs import device_errors, guess_roles, messages
-from placement_audit.troubleshoot.logs.colocation_table import (
-    ColocationGroup,
-)
+from placement_audit.troubleshoot.logs.colocation_table import ColocationGroup
 from placement_audit.troubleshoot.logs.platform import LogFindings, Platform, no_gpu
 
 _ON_EVERY_GPU = {"Const", "NoOp", "_Arg"}
 _ARITHMETIC = {"Add", "AddV2", "Sub", "Mul", "MatMul", "RandomUniform"}
 _VARIABLES = {"_Arg", "VarHandleOp", "Variable", "VariableV2"}
+_LAST_NODE_ALONE = "each row of the table describes only the last node of its type: look for one of another dtype"
 _BLAMED_ROLES: dict[str, Role] = {"cpu-fallback": "fallback", "host-work": "host-work"}
 
 
@@ -82,9 +80,10 @@ def _no_gpu_evidence(group: ColocationGroup) -> str | None:
     wanted, message = group.device_type, group.message
     if not messages.is_accelerator(wanted):
         return None
-    if available := message.available:
-        present = wanted in (device.partition(":")[0] for device in available)
-        return None if present else f"{group.device} was asked for, and the devices are {', '.join(available)}"
+    if message.lacks(wanted):
+        return f"{group.device} was asked for, and the devices are {', '.join(message.available)}"
+    if message.available:
+        return None
     if message.find("wasexplicitlyassignedto|nodevicesmatchingthatspecification") and group.device[-2:] in (":0", "PU"):
         return f"{group.device} was asked for, and does not exist"
     if len(group.culprits) < len(group.supported) or group.is_pinned:
@@ -111,50 +110,44 @@ def _lone_op(group: ColocationGroup) -> str | None:
     if group.supported or "ColocationDebugInfo" in group.message.text:
         return next(iter(group.supported)) if len(group.supported) == 1 and group.table_is_whole else None
     # Before 1.14 a group of one has no table.
-    if op := _headline_op(group):
-        return op
-    complete = group.message.find(r"Registeredkernels|\[\[")
-    return re.sub(r"_\d+$", "", group.headline_node.rpartition("/")[2]) if complete else None
-
-
-def _headline_op(group: ColocationGroup) -> str:
-    return group.message.find(r"Op:(\w{1,80}?)Nodeattrs|\[\[(?:Node:|\{\{node|node)[^=\[\]]{1,1000}=(\w{1,80})\[")
+    is_complete = group.message.find(r"Registeredkernels|\[\[")
+    return group.headline_op or (messages.op_of(group.headline_node) if is_complete else None)
 
 
 def _culprits(group: ColocationGroup) -> tuple[str, ...]:
     # The table describes only the last node of each type; a list of the first node's kernels may show more.
-    op, devices = _headline_op(group), {device for device, _ in group.message.kernels}
-    lacks_kernel = op and "CPU" in devices and "[[" in group.message.text
-    if not group.culprits and lacks_kernel and not devices & {group.device_type, "DEFAULT"}:
-        return (op,)
-    return group.culprits
+    devices = {device for device, _ in group.message.kernels}
+    lacks_kernel = "CPU" in devices and not devices & {group.device_type, "DEFAULT"} and "[[" in group.message.text
+    return group.culprits or ((group.headline_op,) if group.headline_op and lacks_kernel else ())
 
 
 def _conflict(group: ColocationGroup, platform: Platform) -> Finding:
     culprits = _culprits(group)
     culprit_nodes = [member.name for member in group.nodes if member.op in culprits]
     variables = [member.name for member in group.members if member.op in _VARIABLES]
-    notes = []
+    named, notes = group.headline_node, []
     if culprits:
         have = "has" if len(culprits) == 1 else "have"
         listed = " and ".join(filter(None, (", ".join(culprits[:-1]), culprits[-1])))
         headline = f"{listed} {have} no {group.device_type} kernel, but must run on {group.device}"
         notes.append(f"TensorFlow keeps a colocation group on one device, and this one is tied to {group.device}")
+        named_op = next((member.op for member in group.members if member.name == named), messages.op_of(named))
+        if named and named_op not in culprits:
+            notes.append(f"the error names {named}, which is only the group's first op")
     else:
         headline = f"An op that must run on {group.device} has no kernel there, and the text does not show which"
-    if not culprits and group.table_is_whole:
-        notes.append("each row of the table describes only the last node of its type: look for one of another dtype")
-    if group.headline_node and culprits and not _is_culprit(group, culprits):
-        notes.append(f"the error names {group.headline_node}, which is only the group's first op")
-    elif group.headline_node and not culprits:
-        notes.append(f"the error names {group.headline_node}; the op that it names is seldom the one at fault")
+        if group.table_is_whole:
+            notes.append(_LAST_NODE_ALONE)
+        if named:
+            notes.append(f"the error names {named}; the op that it names is seldom the one at fault")
     if group.is_pinned:
         notes.append("soft placement cannot help: it never moves a variable that already exists")
-    dtypes = group.message.dtypes if culprits == (_headline_op(group),) else None
+    dtypes = group.message.dtypes if culprits == (group.headline_op,) else {}
     history, supplied = platform.kernel_advice(culprits if group.device_type == "GPU" else (), dtypes)
     member_names = [group.headline_node, *(member.name for member in group.members)]
     own_advice = advice.for_conflict(culprits, group.supported, " ".join(member_names), group.is_pinned)
     forward = (name for name in member_names if not messages.is_gradient(name))
+    ends = (*variables[:1], *culprit_nodes[:1])
     return Finding(
         "colocation-conflict",
         headline,
@@ -165,23 +158,16 @@ def _conflict(group: ColocationGroup, platform: Platform) -> Finding:
         notes=(*notes, *history),
         suggestions=(*own_advice, *supplied, advice.HIDE_GPU) if culprits else (advice.AUDIT, advice.HIDE_GPU),
         variables=tuple(variables),
-        chain=(variables[0], culprit_nodes[0])
-        if variables and culprit_nodes and variables[0] != culprit_nodes[0]
-        else (),
+        chain=ends if len(set(ends)) == 2 else (),
         cause=Cause("pinned-group", (group.device,)),
     )
-
-
-def _is_culprit(group: ColocationGroup, culprits: Sequence[str]) -> bool:
-    typed = next((member.op for member in group.members if member.name == group.headline_node), None)
-    return (typed or re.sub(r"_\d+$", "", group.headline_node.rpartition("/")[2])) in culprits
 
 
 def _moved(group: ColocationGroup, platform: Platform) -> Finding:
     """The warning that soft placement gives when it moves a group, variables and all, to the CPU."""
     culprits = group.culprits
     expected = bool(culprits) and all(map(guess_roles.is_host_work, culprits))
-    history, supplied = platform.kernel_advice(() if expected else culprits)
+    history, supplied = platform.kernel_advice(() if expected else culprits, {})
     cause = f": no kernel for {phrases.join_truncated(culprits, 4)}" if culprits else ""
     return Finding(
         "host-work" if expected else "cpu-fallback",
@@ -195,17 +181,16 @@ def _moved(group: ColocationGroup, platform: Platform) -> Finding:
     )
 
 
-def _missing_parts(group: ColocationGroup) -> list[str]:
-    missing = ["TensorFlow stops at the first conflict; there may be more."]
+def _missing_parts(group: ColocationGroup) -> Iterator[str]:
+    yield "TensorFlow stops at the first conflict; there may be more."
     if not group.headline_node:
-        missing.append("The headline is missing or cut off: it starts with 'Cannot assign a device'.")
+        yield "The headline is missing or cut off: it starts with 'Cannot assign a device'."
     if not group.supported:
-        missing.append("The table that shows the culprit is missing: it follows 'Colocation Debug Info'.")
+        yield "The table that shows the culprit is missing: it follows 'Colocation Debug Info'."
     elif not group.table_is_whole:
-        missing.append("The table of op types may be cut off, and with it further culprits.")
+        yield "The table of op types may be cut off, and with it further culprits."
     if group.supported and not group.members:
-        missing.append("The list of members is missing, so the graph has one node for each op type.")
-    return missing
+        yield "The list of members is missing, so the graph has one node for each op type."
 
 
 def _add_graph(result: LogFindings, group: ColocationGroup, number: int, finding: Finding, named: set[str]) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from placement_audit import targets
@@ -23,6 +22,8 @@ _MEMBER = re.compile(
     rf"\((?P<op>_?[A-Z]\w{{1,80}})\)(?:{messages.DEVICE})?(?:frameworkassigneddevice=(?P<assigned>{messages.DEVICE}))?"
 )
 _NODE_NAME = re.compile(r"[\w./-]{1,1000}")
+_HEADLINE_NODE = r"^Cannotassignadevice(?:foroperation|tonode)(?:u?'([^']{1,1000})'|([\w./-]{1,1000}):)"
+_HEADLINE_OP = r"Op:(\w{1,80}?)Nodeattrs|\[\[(?:Node:|\{\{node|node)[^=\[\]]{1,1000}=(\w{1,80})\["
 _WANTED = (
     rf"requiredincompatibledevice'?({messages.DEVICE})",
     rf"explicitlyassignedto'?({messages.DEVICE})",
@@ -39,22 +40,20 @@ class Member(NamedTuple):
     assigned: bool
 
 
-@dataclass(frozen=True)
 class ColocationGroup:
-    message: Message
-    headline_node: str
-    device: str  # where the group has to be, such as "GPU:0" or "GPU"
-    supported: dict[str, tuple[str, ...]]  # device types by op type, for the last node of that type
-    members: tuple[Member, ...]
-    table_is_whole: bool
-
-    @property
-    def device_type(self) -> str:
-        return self.device.partition(":")[0]
-
-    @property
-    def culprits(self) -> tuple[str, ...]:
-        return tuple(sorted(op for op, devices in self.supported.items() if self.device_type not in devices))
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.headline_node = message.find(_HEADLINE_NODE)
+        self.headline_op = message.find(_HEADLINE_OP)
+        # The device types by op type, for the last node of that type.
+        self.supported, self.table_is_whole = _table(message)
+        self.members = _members(message)
+        wanted = next(filter(None, map(message.find, _WANTED)), None)
+        columns = filter(messages.is_accelerator, chain(*self.supported.values()))
+        # Where the group has to be, such as "GPU:0" or "GPU".
+        self.device = messages.short_device(wanted) if wanted else next(columns, "GPU")
+        self.device_type = messages.device_type(self.device)
+        self.culprits = tuple(sorted(op for op, devices in self.supported.items() if self.device_type not in devices))
 
     @property
     def nodes(self) -> list[Member]:
@@ -73,20 +72,6 @@ class ColocationGroup:
         if self.message.find(r"assigned_?device_?name_?='/|frameworkassigneddevice="):
             return True
         return False if self.message.find(r"assigned_?device_?name_?=''") else None
-
-
-def parse(message: Message) -> ColocationGroup:
-    supported, table_is_whole = _table(message)
-    wanted = next(filter(None, map(message.find, _WANTED)), None)
-    columns = (device for devices in supported.values() for device in devices if messages.is_accelerator(device))
-    return ColocationGroup(
-        message,
-        message.find(r"^Cannotassignadevice(?:foroperation|tonode)(?:u?'([^']{1,1000})'|([\w./-]{1,1000}):)"),
-        messages.short_device(wanted) if wanted else next(columns, "GPU"),
-        supported,
-        _members(message),
-        table_is_whole,
-    )
 
 
 def _table(message: Message) -> tuple[dict[str, tuple[str, ...]], bool]:

@@ -3,145 +3,109 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from placement_audit.codes import Cause, Code
+from placement_audit.codes import Cause
 from placement_audit.graph import op_facts
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
+from placement_audit.troubleshoot.installing import incompatible
 from placement_audit.troubleshoot.logs import messages
-from placement_audit.troubleshoot.logs.colocation_table import parse
-from placement_audit.troubleshoot.logs.messages import Message
+from placement_audit.troubleshoot.logs.colocation_table import ColocationGroup
+from placement_audit.troubleshoot.logs.messages import DEVICE, Message
 from placement_audit.troubleshoot.logs.platform import Platform, no_gpu
 
-_DEVICE = re.compile(messages.DEVICE)
 UNKNOWN_XLA = Cause("unknown-compilation")
 _XLA_CAUSES = (
     "usual causes: jit_compile=True, the optimizers of TensorFlow 2.11, a grouped convolution (as in ConvNeXt), "
     "or a SavedModel that was exported with XLA on"
 )
+_GPU_ONLY = ("Cudnn", "Nccl")  # a build without CUDA lists no kernel at all for these
+_PINNED = "doesnothaveregisteredOpKernelsupportfor"
 
 
-def resource_elsewhere(message: Message, platform: Platform) -> Finding | None:
-    device = message.find(rf"locatedindevice({messages.DEVICE})", 2000)
+def _mismatch(headline: str, *fixes: Suggestion) -> Finding:
+    return Finding("device-mismatch", headline, suggestions=fixes, cause=Cause("two-devices"))
+
+
+def _resource_elsewhere(message: Message, platform: Platform) -> Finding | None:
+    device = messages.short_device(message.find(rf"locatedindevice({DEVICE})", 2000))
     if not device:  # the phrase is common outside TensorFlow
         return None
-    user = messages.short_device(message.find(rf"fromdevice({messages.DEVICE})", 2000)) or "another device"
-    resource = message.find(r"^Tryingtoaccessresource([\w./:-]{1,500}?)(?:\(defined|locatedin)")
+    user = messages.short_device(message.find(rf"fromdevice({DEVICE})", 2000)) or "another device"
     in_pipeline = "user-definedfunctionpassedto" in message.before[-400:]
-    return Finding(
-        "device-mismatch",
-        f"Code that runs on {user} uses a variable that lives on {messages.short_device(device)}",
-        source=message.source,
-        notes=(f"the variable is {resource}",) if resource else (),
-        suggestions=(advice.MODEL_OUT_OF_PIPELINE if in_pipeline else advice.ONE_DEVICE, advice.HIDE_GPU),
-        variables=(resource,) if resource else (),
-        cause=Cause("two-devices"),
-    )
+    fix = advice.MODEL_OUT_OF_PIPELINE if in_pipeline else advice.ONE_DEVICE
+    finding = _mismatch(f"Code that runs on {user} uses a variable that lives on {device}", fix, advice.HIDE_GPU)
+    if resource := message.find(r"^Tryingtoaccessresource([\w./:-]{1,500}?)(?:\(defined|locatedin)"):
+        finding = replace(finding, notes=(f"the variable is {resource}",), variables=(resource,))
+    return message.about(finding)
 
 
-def resource_edge(message: Message, platform: Platform) -> Finding:
+def _resource_edge(message: Message, platform: Platform) -> Finding:
     op = message.find(r"dstnodeisname='[^']{1,500}'\(op='(\w{1,100})'", 3000)
     node = message.find(r"dstnodeisname='([^']{1,500})'", 3000) or message.node
-    return Finding(
-        "device-mismatch",
-        f"{op or 'One op'} needs resources that live on {_two_devices(message)}",
-        op_types=(op,) if op else (),
-        ops=(node,) if node else (),
-        source=message.source,
-        suggestions=(advice.ONE_DEVICE, advice.HIDE_GPU),
-        cause=Cause("two-devices"),
-    )
+    headline = f"{op or 'One op'} needs resources that live on {_two_devices(message)}"
+    return message.about(_mismatch(headline, advice.ONE_DEVICE, advice.HIDE_GPU), op, node)
 
 
-def cannot_colocate(message: Message, platform: Platform) -> Finding | None:
+def _cannot_colocate(message: Message, platform: Platform) -> Finding | None:
     if "doingsoresultedinthefollowingerror" in message.before[-100:]:
         return None  # a placement log quotes the error that soft placement has just passed over
-    nodes = tuple(dict.fromkeys(re.findall(r"\{\{colocation_?node([\w./-]{1,500})\}\}", message.text[:3000])))
     on_edge = "connectedbyareference" in message.before[-400:]  # fatal even with soft placement
-    code: Code
+    fixes = (advice.ONE_DEVICE, advice.AUDIT) if on_edge else (advice.SOFT_PLACEMENT, advice.ONE_DEVICE)
     if message.find("nodevicetypesupportsboth", 5000):
-        code, headline = "colocation-conflict", "Two ops must share a device, but no device has kernels for both"
+        headline, cause = "Two ops must share a device, but no device has kernels for both", Cause("no-common-device")
+        finding = Finding("colocation-conflict", headline, _one_sided(message), suggestions=fixes, cause=cause)
     else:
-        code, headline = "device-mismatch", f"Two ops must share a device, but were sent to {_two_devices(message)}"
-    return Finding(
-        code,
-        headline,
-        op_types=_one_sided(message) if code == "colocation-conflict" else (),
-        ops=nodes,
-        layers=messages.layers_of(nodes),
-        source=message.source,
-        suggestions=(advice.ONE_DEVICE, advice.AUDIT) if on_edge else (advice.SOFT_PLACEMENT, advice.ONE_DEVICE),
-        cause=Cause("no-common-device" if code == "colocation-conflict" else "two-devices"),
-    )
-
-
-def no_such_device(message: Message, platform: Platform) -> Finding:
-    device = messages.short_device(message.find(messages.DEVICE, 200)) or "GPU:0"
-    if device.endswith(":0") and not platform.announced_gpu:
-        return no_gpu(f"{device} was asked for, and does not exist", device.partition(":")[0])
-    return absent_device(device, message)
-
-
-def absent_device(device: str, message: Message) -> Finding:
-    available = message.available
-    return Finding(
-        "device-mismatch",
-        f"Ops were sent to {device}, which this process does not have",
-        source=message.source,
-        notes=(f"its devices are {', '.join(available)}",) if available else (),
-        suggestions=(advice.SOFT_PLACEMENT,),
-        cause=Cause("no-such-device", (device,)),
-    )
-
-
-def no_xla(message: Message, platform: Platform) -> Finding:
-    node = message.node
-    first: tuple[Suggestion, ...]
-    if "_update_step_xla" in message.before:
-        cause, note = Cause("compiled-optimizer"), "the optimizer compiles its update"
-        first = (advice.LEGACY_OPTIMIZER, advice.OPTIMIZER_WITHOUT_XLA)
-    elif "_jit_compiled_convolution" in message.before or "conv" in (messages.layer_of(node) or ""):
-        cause, note = (
-            Cause("compiled-function"),
-            "the call comes from a convolution: one with groups is always compiled",
-        )
-        first = (advice.UNGROUPED_CONVOLUTION,)
-    else:
-        cause, note = UNKNOWN_XLA, _XLA_CAUSES
-        first = (advice.NO_JIT, advice.LEGACY_OPTIMIZER)
-    return Finding(
-        "xla-unsupported",
-        "Something is compiled with XLA, and the GPU has no XLA compiler",
-        ops=(node,) if node else (),
-        layers=messages.layers_of([node]),
-        source=message.source,
-        notes=(note,),
-        suggestions=(*first, *platform.xla_advice(), advice.HIDE_GPU),
-        cause=cause,
-    )
+        finding = _mismatch(f"Two ops must share a device, but were sent to {_two_devices(message)}", *fixes)
+    nodes = dict.fromkeys(re.findall(r"\{\{colocation_?node([\w./-]{1,500})\}\}", message.text[:3000]))
+    return message.about(replace(finding, ops=tuple(nodes)))
 
 
 def _one_sided(message: Message) -> tuple[str, ...]:
     """The op types, in the tables of both groups, that run on the CPU alone or not on it at all."""
     starts = [message.start + match.start() for match in re.finditer("ColocationDebugInfo", message.text)][:2]
     tables = (replace(message, start=start, end=end) for start, end in pairwise([*starts, message.end]))
-    rows = (row for table in tables for row in parse(table).supported.items())
+    rows = (row for table in tables for row in ColocationGroup(table).supported.items())
     return tuple(sorted({op for op, on in rows if "CPU" not in on or not any(map(messages.is_accelerator, on))}))
 
 
 def _two_devices(message: Message) -> str:
-    devices = list(dict.fromkeys(map(messages.short_device, _DEVICE.findall(message.text, 0, 5000))))
+    devices = list(dict.fromkeys(map(messages.short_device, re.findall(DEVICE, message.text[:5000]))))
     return " and ".join(sorted(devices[:2])) if len(devices) > 1 else "two devices"
 
 
-_GPU_ONLY = ("Cudnn", "Nccl")  # a build without CUDA lists no kernel at all for these
+def _no_such_device(message: Message, platform: Platform) -> Finding:
+    device = messages.short_device(message.find(DEVICE, 200)) or "GPU:0"
+    if device.endswith(":0") and not platform.announced_gpu:
+        return no_gpu(f"{device} was asked for, and does not exist", messages.device_type(device))
+    return absent_device(device, message)
 
 
-def anywhere(message: Message, platform: Platform) -> Finding:
-    """The finding for an op that no device of the process can run."""
+def absent_device(device: str, message: Message) -> Finding:
+    finding = _mismatch(f"Ops were sent to {device}, which this process does not have", advice.SOFT_PLACEMENT)
+    notes = (f"its devices are {', '.join(message.available)}",) if message.available else ()
+    return message.about(replace(finding, notes=notes, cause=Cause("no-such-device", (device,))))
+
+
+def _no_xla(message: Message, platform: Platform) -> Finding:
+    if "_update_step_xla" in message.before:
+        cause, fixes = Cause("compiled-optimizer"), [advice.LEGACY_OPTIMIZER, advice.OPTIMIZER_WITHOUT_XLA]
+        note = "the optimizer compiles its update"
+    elif "_jit_compiled_convolution" in message.before or "conv" in (messages.layer_of(message.node) or ""):
+        cause, fixes = Cause("compiled-function"), [advice.UNGROUPED_CONVOLUTION]
+        note = "the call comes from a convolution: one with groups is always compiled"
+    else:
+        cause, fixes, note = UNKNOWN_XLA, [advice.NO_JIT, advice.LEGACY_OPTIMIZER], _XLA_CAUSES
+    fixes += [*platform.if_metal(advice.REWRITE_WITHOUT_XLA), advice.HIDE_GPU]
+    headline = "Something is compiled with XLA, and the GPU has no XLA compiler"
+    finding = Finding("xla-unsupported", headline, notes=(note,), suggestions=tuple(fixes), cause=cause)
+    return message.about(finding, node=message.node)
+
+
+def _no_kernel_anywhere(message: Message, platform: Platform) -> Finding:
     op = message.find(r"supportOp'(\w{1,100})'|=(\w{1,100})\[|registeredforop(\w{1,100}):|\[Op:(\w{1,100})\]", 5000)
     kernels = {device for device, _ in message.kernels}
     needs_gpu = "CPU" not in kernels and ("GPU" in kernels or op.startswith(_GPU_ONLY))
@@ -154,40 +118,44 @@ def anywhere(message: Message, platform: Platform) -> Finding:
     return missing(op, "", message, platform, node)
 
 
-def here(message: Message, platform: Platform) -> Finding:
-    """The finding for an op that is already on a device that cannot run it."""
+def _no_kernel_here(message: Message, platform: Platform) -> Finding:
     op = message.find(r"^Noregistered'(\w{1,100})'")
     return missing(op, message.find(r"OpKernelfor'?([A-Z_]{2,20})'?devices", 200), message, platform)
 
 
-def pinned(message: Message, platform: Platform) -> Finding:
-    start = message.start + len("doesnothaveregisteredOpKernelsupportfor")
-    word = message.whole.first_word(start, min(message.end, start + 100))
-    op = word.partition("[")[0].strip("\"'.,")
-    return missing(
-        op if op.isidentifier() else "", messages.device_type(message.before[-80:].rstrip("'")), message, platform
-    )
+def _pinned(message: Message, platform: Platform) -> Finding:
+    start = message.start + len(_PINNED)
+    op = message.whole.first_word(start, min(message.end, start + 100)).partition("[")[0].strip("\"'.,")
+    device = messages.device_type(message.before[-80:].rstrip("'"))
+    return missing(op if op.isidentifier() else "", device, message, platform)
 
 
-def without_soft_placement(message: Message, platform: Platform) -> Finding:
-    device = messages.device_type(message.find(messages.DEVICE, 200)) or "GPU"
-    available = message.available
-    if available and device not in (name.partition(":")[0] for name in available):
-        return no_gpu(f"the {device} was asked for, and the devices are {', '.join(available)}", device)
+def _without_soft_placement(message: Message, platform: Platform) -> Finding:
+    device = messages.device_type(message.find(DEVICE, 200)) or "GPU"
+    if message.lacks(device):
+        return no_gpu(f"the {device} was asked for, and the devices are {', '.join(message.available)}", device)
     return missing(message.find(r"\[Op:(\w{1,100})\]", 5000), device, message, platform, requested=True)
 
 
-def duplicated(message: Message, platform: Platform) -> Finding:
+def _duplicated(message: Message, platform: Platform) -> Finding:
     op = message.find(r"""op:"(\w{1,100})"|\[Op:(\w{1,100})\]""", 5000)
-    return Finding(
-        "incompatible-versions",
-        f"Two kernels are registered for {op or 'one op'} on the same device",
-        op_types=(op,) if op else (),
-        source=message.source,
-        notes=("a GPU plugin is loaded into a TensorFlow that has its own GPU kernels, or that is newer than it",),
-        suggestions=(advice.DOCTOR,),
-        cause=Cause("ambiguous-kernel"),
-    )
+    headline = f"Two kernels are registered for {op or 'one op'} on the same device"
+    note = "a GPU plugin is loaded into a TensorFlow that has its own GPU kernels, or that is newer than it"
+    return message.about(incompatible("ambiguous-kernel", headline, [note], advice.DOCTOR), op)
+
+
+READERS: dict[str, Callable[[Message, Platform], Finding | None]] = {  # by the pattern that starts the message
+    "NoOpKernelwasregisteredtosupport|Couldnotfind(?:valid)?devicefornode": _no_kernel_anywhere,
+    r"Noregistered(?='\w{1,100}'OpKernel)": _no_kernel_here,
+    _PINNED: _pinned,
+    "Couldnotsatisfydevicespecification": _without_soft_placement,
+    "Multiple(?:Default)?OpKernelregistrations": _duplicated,
+    "Unabletofindanydevicesforspec": _no_such_device,
+    "Cannotplacethegraphbecauseareference": _resource_edge,
+    messages.CANNOT_COLOCATE: _cannot_colocate,
+    "Tryingtoaccessresource": _resource_elsewhere,
+    "couldnotfindregistered(?:platformwithid|compilerforplatform)|Couldnotfindcompilerforplatform": _no_xla,
+}
 
 
 def missing(
@@ -197,9 +165,7 @@ def missing(
 
     `requested` is for an op that a tf.device scope sent there.
     """
-    dtypes = message.dtypes
-    dtype = dtypes.get("T") or dtypes.get("dtype")
-    node = node or message.node
+    dtype = message.dtypes.get("T") or message.dtypes.get("dtype")
     notes = []
     if message.find("<noregisteredkernels"):
         notes.append("this build of TensorFlow has no kernel for it at all")
@@ -212,21 +178,17 @@ def missing(
     if op == "Expm1":
         notes.append("TensorFlow's optimizer turns exp(x) - 1 into Expm1 after the ops are placed")
     on_gpu = op and (device == "GPU" or (not device and not other_dtype and "GPU" in message.available))
-    history, supplied = platform.kernel_advice((op,) if on_gpu else (), dtypes)
-    kernel = " ".join(filter(None, (dtype, "kernel")))
-    where = f"on the {device}" if device else "on any device"
-    return Finding(
+    history, supplied = platform.kernel_advice((op,) if on_gpu else (), message.dtypes)
+    fixes = tuple(_suggestions(op, device, supplied, other_dtype=other_dtype, requested=requested))
+    kernel = f"{dtype} kernel" if dtype else "kernel"
+    finding = Finding(
         "missing-kernel",
-        f"{op or 'An op whose name is cut off'} has no {kernel} {where}",
-        op_types=(op,) if op else (),
-        ops=(node,) if node else (),
-        layers=messages.layers_of([node]),
-        source=message.source,
+        f"{op or 'An op whose name is cut off'} has no {kernel} on {f'the {device}' if device else 'any device'}",
         notes=(*notes, *history),
-        suggestions=tuple(_suggestions(op, device, supplied, other_dtype=other_dtype, requested=requested))
-        or (advice.DOCTOR,),
+        suggestions=fixes or (advice.DOCTOR,),
         cause=Cause("held-to-device", (device,)) if requested else Cause("no-kernel"),
     )
+    return message.about(finding, op, node or message.node)
 
 
 def _suggestions(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import pairwise
 
 from placement_audit.codes import Cause
 from placement_audit.report import advice
@@ -11,6 +13,7 @@ from placement_audit.report.model import Finding, PlacedOp, Suggestion
 from placement_audit.support import phrases
 from placement_audit.targets.defects.fixes import ACTIVATIONS, BIAS_ADDS, CONTRACTIONS
 from placement_audit.targets.defects.graph_pass import LOST_RELU
+from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
 from placement_audit.troubleshoot.logs import guess_roles, messages
 from placement_audit.troubleshoot.logs.loss_curve import CHECK
 from placement_audit.troubleshoot.logs.placement_log import MAX_NODES, Executed, Placement, PlacementLog, is_function
@@ -20,7 +23,7 @@ _LIMITS = (
     "A placement log has no dtypes or shapes: fallbacks were told from bookkeeping by each op's type and scope, and "
     "are not ranked by size. audit() has both."
 )
-_CAUSE_KINDS = {"loop": "rnn-loop", "host memory": "host-memory-kernel", "dtype": "dtype-or-scope"}
+_LOOP = re.compile(r"/body/_\d+/|(?:^|/)while(?:_\d+)?/")
 _HOST_MEMORY_ON_MAC = {"Pack", "ReverseV2"}
 
 
@@ -30,29 +33,41 @@ def fallback_findings(log: PlacementLog, platform: Platform) -> LogFindings | No
     ops = _with_unique_names([*_placed_ops(placements, platform), *_eager_ops(log, placements)])
     if not ops and not log.unreadable:
         return None
-    gaps = list(_gaps(log, placements, ops))
     if ops and not platform.announced_gpu and all(op.device == "CPU" for op in ops):
         ops = [op._replace(role=guess_roles.role_of(op.op)) for op in ops]
         return LogFindings([no_gpu("every op in the log is on the CPU, and no line shows a GPU")], ops=ops)
-    result = LogFindings(list(_findings(ops, platform)), [*gaps, _LIMITS], ops, incomplete=bool(gaps))
-    result.findings += _lost_relu(ops, platform)
+    result = LogFindings(ops=ops)
+    result.add(*_findings(ops, platform), *_gaps(log, placements, ops))
+    # A caller that knows the machine looks for its defects in the graph itself.
+    if platform.target is None and (platform.is_metal or platform.may_be_a_mac):
+        result.add(*_wrong_numbers([op for op in ops if op.role != "plumbing"], platform))
+    result.unchecked.append(_LIMITS)
     hidden = sorted({op.op for op in ops if op.op in _HOST_MEMORY_ON_MAC and op.role == "compute"})
     if hidden and platform.may_be_metal:
         result.unchecked.append(f"On a Mac, {' and '.join(hidden)} may be logged on the GPU yet work in host memory.")
     return result
 
 
-def _lost_relu(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Finding]:
-    """A log is written before the plugin's pass, and does not show whether that was on. A caller's target does."""
-    if not platform.is_metal or platform.target is not None:
-        return
-    by_scope: dict[str, set[str]] = defaultdict(set)
-    for op in ops:
-        if op.device != "CPU" and "/" in op.name:
-            by_scope[messages.scope_of(op.name)].add(op.op)
-    parts = (CONTRACTIONS.keys() - {"Conv2D"}, BIAS_ADDS, ACTIVATIONS)
-    fused = {scope for scope, op_types in by_scope.items() if all(op_types & part for part in parts)}
-    if lost := [op for op in ops if op.op in ACTIVATIONS and messages.scope_of(op.name) in fused]:
+def _wrong_numbers(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Finding | str]:
+    """The defects that a log hints at. It is written before the plugin's pass, and has no edges."""
+
+    def scopes_with(op_types: Container[str]) -> set[str]:
+        return {messages.scope_of(op.name) for op in ops if op.op in op_types and op.device != "CPU"} - {""}
+
+    recurrent = scopes_with(IGNORED_MASK.ops)
+    if any(op.op == "Sum" and messages.scope_of(op.name) in recurrent for op in ops):  # Keras sums a mask for lengths
+        yield "A Mac's GPU ignores the mask that an LSTM or GRU has here, unless `enable_rewrites()` was on."
+    dense = scopes_with(CONTRACTIONS.keys() - {"Conv2D"}) & scopes_with(BIAS_ADDS)
+    lost = [
+        op
+        for before, op in pairwise(ops)
+        # An activation that is a layer of its own is logged right after the bias.
+        if messages.scope_of(before.name if before.op in BIAS_ADDS else op.name) in dense
+        if op.op in ACTIVATIONS and op.device != "CPU"
+    ]
+    if lost and not (platform.is_metal or platform.is_mac):
+        yield "A Mac's GPU would skip the ReLU after a Dense layer, and the log does not show which GPU this is."
+    elif lost:
         yield Finding(
             "known-defect",
             LOST_RELU.possible_title,
@@ -79,7 +94,7 @@ def _placed_ops(placements: Sequence[Placement], platform: Platform) -> Iterator
                 role=role,
                 layer=messages.layer_of(node.name),
                 on_host=node.device == "CPU" or role in ("fallback", "unknown"),
-                repeats=None if guess_roles.in_loop(node.name) else 1,
+                repeats=None if _LOOP.search(node.name) else 1,
                 function=placement.function,
                 observed=node.device,
             )
@@ -110,10 +125,10 @@ def _with_unique_names(ops: Sequence[PlacedOp]) -> list[PlacedOp]:
 
 def _findings(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Finding]:
     causes: dict[str, list[PlacedOp]] = defaultdict(list)
-    fallbacks = [op for op in ops if op.role == "fallback"]
     on_gpu = {op.op for op in ops if op.device != "CPU"}
-    for op in fallbacks:
-        causes[_cause(op, on_gpu)].append(op)
+    for op in ops:
+        if op.role == "fallback":
+            causes[_cause(op, on_gpu)].append(op)
     for cause, members in sorted(causes.items(), key=lambda item: -len(item[1])):
         yield _fallback(cause, members, platform)
     if expected := [op for op in ops if op.role == "host-work"]:
@@ -129,12 +144,13 @@ def _findings(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Finding]:
 
 
 def _cause(op: PlacedOp, on_gpu: set[str]) -> str:
+    """The kind of its finding's `Cause` or, for an op without a kernel, what it shares with its gradients."""
     if op.device != "CPU":
-        return "host memory"
+        return "host-memory-kernel"
     if op.op.startswith("TensorList") or (op.op == "AddN" and op.repeats is None):
-        return "loop"
+        return "rnn-loop"
     if op.op in on_gpu or guess_roles.is_general(op.op):
-        return "dtype"
+        return "dtype-or-scope"
     return op.op.removesuffix("Grad").removesuffix("BackpropInput").removesuffix("BackpropFilter")
 
 
@@ -143,29 +159,30 @@ def _fallback(cause: str, members: Sequence[PlacedOp], platform: Platform) -> Fi
     listed = phrases.join_truncated(op_types, 4)
     notes: list[str] = []
     supplied: list[Suggestion] = []
-    if cause == "loop":
+    if cause == "rnn-loop":
         message = f"A loop visits the CPU at every iteration ({listed})"
         supplied = platform.rewrite_advice(op_types)
-    elif cause == "host memory":
+    elif cause == "host-memory-kernel":
         message = f"{listed} is logged on the GPU, but on a Mac it works in host memory"
         supplied = platform.rewrite_advice(op_types)
-    elif cause == "dtype":
+    elif cause == "dtype-or-scope":
         message = f"{listed} ran on the CPU ({phrases.count(len(members), 'node')}), although a GPU runs such ops"
         notes = ["either their dtype has no GPU kernel, as with float64 on a Mac, or a tf.device scope put them there"]
     else:
         message = f"{listed} ran on the CPU ({phrases.count(len(members), 'node')})"
-        notes, supplied = platform.kernel_advice(op_types)
+        cause = "no-gpu-kernel"
+        notes, supplied = platform.kernel_advice(op_types, {})
+    names = tuple(op.name for op in members)
+    forward = [name for name in names if not messages.is_gradient(name)]
     return Finding(
         "cpu-fallback",
         message,
         op_types=op_types,
-        ops=tuple(op.name for op in members),
-        layers=messages.layers_of(
-            [op.name for op in members if not messages.is_gradient(op.name)] or [members[0].name]
-        ),
+        ops=names,
+        layers=messages.layers_of(forward or names[:1]),
         notes=tuple(notes),
         suggestions=(*supplied, *advice.for_fallback(op_types)),
-        cause=Cause(_CAUSE_KINDS.get(cause, "no-gpu-kernel")),
+        cause=Cause(cause),
     )
 
 

@@ -57,21 +57,9 @@ def is_general(op: str) -> bool:
     return bool(_GENERAL.fullmatch(op))
 
 
-def is_metric(op: str) -> bool:
-    return bool(_METRIC.fullmatch(op))
-
-
-def is_schedule(op: str) -> bool:
-    return bool(_SCHEDULE.fullmatch(op))
-
-
-def is_initializer(op: str) -> bool:
-    return bool(_INITIALIZER.fullmatch(op))
-
-
 def is_computation(op: str) -> bool:
     """Whether the op is, wherever it stands, work on a model's data."""
-    return role_of(op) == "compute" and not (is_host_work(op) or is_general(op) or is_initializer(op))
+    return role_of(op) == "compute" and not (is_host_work(op) or is_general(op) or _INITIALIZER.fullmatch(op))
 
 
 def unfused(op: str) -> str:
@@ -80,7 +68,6 @@ def unfused(op: str) -> str:
 
 
 _CALLS = re.compile(r"(?:Func/)?(?:(?:Stateful)?PartitionedCall(?:_\d+)?/|(?:cond|while)(?:_\d+)?/(?:\w+/_\d+/)?)*")
-_LOOP = re.compile(r"/body/_\d+/|(?:^|/)while(?:_\d+)?/")
 _UNTAKEN_BRANCH = re.compile(r"/else/_\d+/")
 _SETUP_SCOPE = re.compile(r"(?:^|/)(?:Initializer|save(?:_\d+)?|report_uninitialized_\w+|[aA]ssert\w*)/")
 _SCHEDULE_SCOPE = re.compile(
@@ -109,9 +96,7 @@ class PlacedFunction:
             if self._on_mac and node.op == "ReverseV2" and messages.layer_of(node.name):
                 return "fallback" if messages.is_gradient(node.name) else "unknown"
             return "compute"
-        if is_host_work(node.op) or self._is_pipeline or _SETUP_SCOPE.search(node.name):
-            return "host-work"
-        if self._builds_vocabulary:
+        if is_host_work(node.op) or self._is_pipeline or self._builds_vocabulary or _SETUP_SCOPE.search(node.name):
             return "host-work"
         if self._has_fused_rnn and _UNTAKEN_BRANCH.search(node.name):
             return "unknown"  # Keras 2 places the loop beside the fused kernel, and the mask chooses between them
@@ -138,9 +123,9 @@ class PlacedFunction:
         if node.op == "AddV2" and f"{node.name}/ReadVariableOp" in self._placement.nodes and not scope:
             return True  # a counter is raised
         if messages.in_optimizer(node.name):
-            return node.op in _COUNTER_OPS or is_schedule(node.op)
+            return node.op in _COUNTER_OPS or bool(_SCHEDULE.fullmatch(node.op))
         if not scope and self.is_keras_step:
-            return is_general(node.op) or is_metric(node.op)
+            return is_general(node.op) or bool(_METRIC.fullmatch(node.op))
         if self.is_keras_step and scope.startswith(("confusion_matrix", "bincount", "metrics/", "weighted_loss")):
             return True
         if self._has_gradient(node):
@@ -200,10 +185,6 @@ class PlacedFunction:
         return forward & backward
 
 
-def in_loop(name: str) -> bool:
-    return bool(_LOOP.search(name))
-
-
 def eager_role(executed: Executed, executions: Counter[Executed], has_step: bool) -> Role:
     """The role of an eager op. With `has_step` the model runs in a function, and simple ops only prepare for it."""
     op = unfused(executed.name)
@@ -211,7 +192,7 @@ def eager_role(executed: Executed, executions: Counter[Executed], has_step: bool
         return "plumbing"
     if executed.device != "CPU":
         return "compute"
-    if is_host_work(op) or is_initializer(op):
+    if is_host_work(op) or _INITIALIZER.fullmatch(op):
         return "host-work"
     if op == _COUNTS_WORDS and executions[Executed(_STORES_COUNTS, "CPU")]:
         return "host-work"

@@ -1,24 +1,25 @@
-"""Why pip, uv, Poetry or conda cannot install TensorFlow: from what they printed, or from a project's requirements."""
+"""Why pip, uv, Poetry or conda could not install TensorFlow, or the plugin did not load, from what they printed."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 
 from packaging.utils import canonicalize_name
 
-from placement_audit.report import advice, upgrades
+from placement_audit.codes import kind_of
+from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
-from placement_audit.report.upgrades import MacSetup
 from placement_audit.support import phrases
 from placement_audit.targets import releases, wheels
-from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, Need, Published, Range, Request
-from placement_audit.troubleshoot.logs.causes import incompatible
-from placement_audit.troubleshoot.logs.messages import literals
-from placement_audit.troubleshoot.logs.normalize import unwrap
-from placement_audit.troubleshoot.logs.platform import Platform
+from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, Need, Range, Request
+from placement_audit.troubleshoot import installing
+from placement_audit.troubleshoot.installing import MacSetup, incompatible, working_install
+from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText, literals, unwrap
+from placement_audit.troubleshoot.logs.platform import IF_A_MAC, Platform
 
 # What an installer says of a requirement that it finds nothing for. A space stands for any whitespace, or none.
 _NOT_FOUND = (
@@ -43,34 +44,28 @@ _NOT_IN_CONDA = (
 _CONFLICT = "ResolutionImpossible|conflicting dependencies|No solution found when resolving|version solving failed"
 _NO_SUCH_WHEEL = r"(?P<name>\w+)-\d[\w.]*-(?P<tags>[\w.-]+)\.whl is not a supported wheel"
 _PYTHON_RANGE = r"is not compatible with some of the required packages Python requirement"
-PHRASES = (
+FAILURE_PHRASES = (
     *("satisfies the requirement", "No matching distribution", "have a source distribution or wheel", "no wheels with"),
     *("installation candidates", "matching version of package", "Unable to find candidates", "current channels:"),
     *("ResolvePackageNotFound", "nothing provides", "UnsatisfiableError", "solve for environment specs"),
     *("is not a supported wheel", *literals(_CONFLICT)),
 )
-"""Every failure that is read here has one of these."""
+"""Every failure of an installer's that is read here has one of these."""
+PHRASES = (*FAILURE_PHRASES, "dlopen(")
 
-NEVER_ON_A_MAC = ("tensorflow-gpu", "tensorflow-intel")
 _APPLES = (PLUGIN, "tensorflow-macos", "tensorflow-deps")
 _CLAUSE = r"(?:[=<>!~]=|[<>^~=])? ?\d{1,4}(?:\.\d{1,3}){0,3}(?:\.?\*|\.?(?:a|b|rc|dev|post)\d{1,9})?"
 _LISTED = re.compile(r"\(from\s*versions:([^)]{0,4000})\)")
-_MAX_NEEDS = 200
-_MAX_NOTES = 4
 
 
-def is_mentioned(text: str) -> bool:
-    compact = "".join(text.split())
-    return any(phrase.replace(" ", "") in compact for phrase in PHRASES)
-
-
-def findings(cleaned: str, platform: Platform) -> Iterator[Finding]:
-    """The cause of the first failure in an installer's output, if it concerns TensorFlow or a package tied to it."""
-    if not is_mentioned(platform.text):
-        return
-    plain = re.sub("[│╰×▶]", " ", cleaned)
-    texts = (plain, unwrap(plain))  # the second for a console that broke its lines inside words
-    if finding := next(filter(None, (_finding(text, platform) for text in texts)), None):
+def findings(text: WhitespaceFreeText, platform: Platform) -> Iterator[Finding]:
+    """The first failure of an installer, if it concerns TensorFlow or a package tied to it; and that of the loader."""
+    if text.mentions(FAILURE_PHRASES):
+        plain = re.sub("[│╰×▶]", " ", text.cleaned)
+        # The second is for a console that broke its lines inside words.
+        if finding := _finding(plain, platform) or _finding(unwrap(plain), platform):
+            yield finding
+    if finding := _load_failure(text.text, platform):
         yield finding
 
 
@@ -89,7 +84,7 @@ def _finding(text: str, platform: Platform) -> Finding | None:
 
 @functools.cache
 def _compiled(template: str) -> re.Pattern[str]:
-    names = sorted([*wheels.table(), *NEVER_ON_A_MAC, *_APPLES], key=len, reverse=True)
+    names = sorted([*wheels.table(), *installing.NEVER_ON_A_MAC, *_APPLES], key=len, reverse=True)
     name = "|".join(each.replace("-", "[-_]") for each in names)
     need = (
         rf"(?<![_/.-])(?P<name>(?i:{name}))(?![a-z_]|-[a-z])(?:\[[\w,-]{{1,60}}\])?(?:\{{[^}}]{{1,200}}\}})?"
@@ -118,37 +113,46 @@ def _not_found(need: Need, text: str, platform: Platform) -> Finding:
     if platform.is_no_mac:
         return _off_a_mac(need)
     if need.name not in wheels.table():
-        return never_on_a_mac(need.name, *upgrades.working_install(platform.machine))
+        return installing.never_on_a_mac(need.name, *working_install(platform.machine))
     listed = re.findall(wheels.VERSION, found[1]) if (found := _LISTED.search(text)) else []
     mac, pythons = _as_listed(need.name, listed, platform)
     if mac.python_is_x86 and any(each.arm64 and each.is_listed for each in wheels.matching(need)):
         message = f"This Python is built for x86, for which {need} has no wheel"
         note = "on Apple silicon an x86 Python runs under Rosetta; for an Intel Mac, TensorFlow ends at 2.16"
-        return incompatible("wrong-processor", message, note, *upgrades.working_install(mac))
-    kind, message, notes = _unavailable(need, mac) or _unfitting(need, mac, bool(pythons))
+        return incompatible("wrong-processor", message, [note], *working_install(mac))
     held = {need.name: need.allowed} | {each.name: each.allowed for each in _asked_for(text)}
-    if kind == "unfit-machine":
-        fixes = [upgrades.in_new_environment(mac, held), advice.DOCTOR]
-    else:
+    if finding := installing.unavailable(need, mac):
         fixes = _other_releases(need, held, mac._replace(python=mac.python or next(iter(pythons), None)))
-    hedge = () if platform.is_mac or kind == "no-such-release" or need.name in _APPLES else (_IF_A_MAC,)
-    return dataclasses.replace(incompatible(kind, message, "", *fixes), notes=(*notes, *hedge))
+        finding = replace(finding, suggestions=tuple(fixes))
+    else:
+        finding = _unfitting(need, held, mac, lists_others=bool(pythons))
+    is_certain = platform.is_mac or kind_of(finding.cause) == "no-such-release" or need.name in _APPLES
+    return finding if is_certain else replace(finding, notes=(*finding.notes, IF_A_MAC))
 
 
 def _other_releases(need: Need, held: dict[str, Range], mac: MacSetup) -> list[Suggestion]:
     if mac.python_is_x86:
-        return upgrades.working_install(mac)
-    is_free = len(held) == 1 and need.name not in (*TENSORFLOWS, PLUGIN) and not wheels.is_companion(need.name)
-    if is_free and (solved := wheels.first_solved(Request((Need(need.name),)), mac.python, mac.macos)):
-        pin = f"{need.name}=={solved[1][need.name].version}"
+        return working_install(mac)
+    is_free = len(held) == 1 and need.name not in TENSORFLOWS_AND_PLUGIN and not wheels.is_companion(need.name)
+    if is_free and (solved := mac.solve(Request((Need(need.name),)))):
+        command = releases.pip_install(f"{need.name}=={solved[1][need.name].version}")
         detail = "In a project, ask for it with `poetry add` or `uv add`, so that the lock changes too."
-        return [
-            Suggestion("use a release that has a wheel", releases.pip_install(pin), detail=detail, id="other-release")
-        ]
-    return [upgrades.working_set(mac, {}, held, need.allowed.pin if need.name in TENSORFLOWS else None)]
+        return [Suggestion("use a release that has a wheel", command, detail=detail, id="other-release")]
+    return [installing.working_set(mac, {}, held, need.allowed.pin if need.name in TENSORFLOWS else None)]
 
 
-_IF_A_MAC = "this holds if the text is from a Mac, which it does not show"
+def _unfitting(need: Need, held: dict[str, Range], mac: MacSetup, *, lists_others: bool) -> Finding:
+    """For an installer that found nothing, although a wheel for Apple silicon exists."""
+    found = wheels.matching(need)
+    macos = min(each.macos for each in found if each.arm64 or each.source) or 11
+    suspects = [] if mac.python else ["this Python is another release"]
+    suspects += ["the index did not have it then"] if lists_others else ["the Python is built for x86"]
+    notes = [
+        f"{installing.note_on_pythons(found)}, on macOS {macos} or later",
+        f"so {', or '.join(suspects)}, or pip or macOS is too old",
+    ]
+    message = f"{need} has no wheel for this Python or this machine"
+    return incompatible("unfit-machine", message, notes, installing.in_new_environment(mac, held), advice.DOCTOR)
 
 
 def _asked_for(text: str) -> list[Need]:
@@ -174,51 +178,41 @@ def _as_listed(name: str, listed: Sequence[str], platform: Platform) -> tuple[Ma
     return mac._replace(python=mac.python or (pythons[0] if len(pythons) == 1 else None)), pythons
 
 
-def never_on_a_mac(name: str, *fixes: Suggestion) -> Finding:
-    note = "on a Mac, the package tensorflow and the plugin tensorflow-metal take its place"
-    return incompatible("no-wheel", f"{name} has no wheel for a Mac", note, *fixes)
-
-
 def _off_a_mac(need: Need) -> Finding:
     if need.name in _APPLES:
         marked = f"{need}; sys_platform == 'darwin' and platform_machine == 'arm64'"
         fix = Suggestion("ask for it on Apple silicon alone", releases.pip_install(marked), id="mac-marker")
-        return incompatible("no-wheel", f"{need.name} exists only for macOS", "this text is from another system", fix)
+        return incompatible("no-wheel", f"{need.name} exists only for macOS", ["this text is from another system"], fix)
     note = "this text is not from a Mac, and other systems' wheels are not known here"
-    return incompatible("no-wheel", f"The installer found no {need} for this Python and this machine", note)
+    return incompatible("no-wheel", f"The installer found no {need} for this Python and this machine", [note])
 
 
 def _foreign_wheel(wheel: re.Match[str], platform: Platform) -> Finding:
     message = f"This wheel of {canonicalize_name(wheel['name'])} is for another Python, processor or system"
     note = f"it is built for {wheel['tags']}; given a name and no file, pip picks the wheel that fits"
-    return incompatible(
-        "no-wheel", message, note, *([] if platform.is_no_mac else upgrades.working_install(platform.machine))
-    )
+    return incompatible("no-wheel", message, [note], *([] if platform.is_no_mac else working_install(platform.machine)))
 
 
 def _not_in_conda(need: Need, platform: Platform) -> Finding:
     if platform.is_no_mac:
         return _off_a_mac(need)
-    mac = platform.machine
-    if mac.python_is_x86:
+    fixes = working_install(platform.machine)
+    if platform.machine.python_is_x86:
         message = f"This conda is built for x86 (osx-64), and finds no {need}"
         note = "on Apple silicon it makes x86 environments, which run under Rosetta; Miniforge has an arm64 installer"
-        return incompatible("wrong-processor", message, note, *upgrades.working_install(mac))
+        return incompatible("wrong-processor", message, [note], *fixes)
     note = "Apple's plugin and the TensorFlow for it come from pip, which works inside a conda environment too"
     if need.name == "tensorflow-deps":
         note = "it is only in Apple's channel, for an arm64 conda and an old Python; TensorFlow no longer needs it"
-    return incompatible(
-        "no-wheel", f"conda has no {need} for this environment", note, *upgrades.working_install(mac), advice.DOCTOR
-    )
+    return incompatible("no-wheel", f"conda has no {need} for this environment", [note], *fixes, advice.DOCTOR)
 
 
 def _conflicting(text: str) -> list[Need]:
     """What the user and the packages outside the table ask for, as the first mention of each package has it."""
     asked: dict[str, Need] = {}
     holders: dict[str, Need] = {}
-    for found in list(_compiled(r"(?P<lead>requested|requires?|depends? on(?: both)?|and) {need}").finditer(text))[
-        :_MAX_NEEDS
-    ]:
+    mentions = _compiled(r"(?P<lead>requested|requires?|depends? on(?: both)?|and) {need}").finditer(text)
+    for found in islice(mentions, installing.MAX_NEEDS):
         if _compiled(r"conclude that (?:you|your project) \Z").search(text, max(found.start() - 80, 0), found.start()):
             continue  # uv repeats a package's requirement as the user's
         holder = _compiled(r"{need} \Z").search(text, max(found.start() - 200, 0), found.start())
@@ -231,122 +225,64 @@ def _conflicting(text: str) -> list[Need]:
 
 
 def _conflict(needs: Sequence[Need], text: str, platform: Platform) -> Finding:
-    mac, held = platform.machine._replace(apple_silicon=True), {need.name: need.allowed for need in needs}
     if _compiled(_PYTHON_RANGE).search(text):
         pythons = releases.PLUGINS[-1].pythons
-        fix = Suggestion(
-            "narrow the project's Pythons in pyproject.toml",
-            f'python = ">={pythons[1]},<3.{releases.order(pythons[-1])[1] + 1}"',
-            id="narrow-pythons",
-        )
+        setting = f'python = ">={pythons[1]},<3.{releases.order(pythons[-1])[1] + 1}"'
+        fix = Suggestion("narrow the project's Pythons in pyproject.toml", setting, id="narrow-pythons")
         note = "Poetry wants one set of releases for every Python that the project allows"
-        return incompatible("conflict", "The project allows Pythons that TensorFlow's packages do not", note, fix)
+        return incompatible("conflict", "The project allows Pythons that TensorFlow's packages do not", [note], fix)
+    mac, held = platform.machine._replace(apple_silicon=True), {need.name: need.allowed for need in needs}
     kept = next((need.allowed.pin for need in needs if need.name in TENSORFLOWS), None)
-    fixes = [] if platform.is_no_mac else [upgrades.working_set(mac, {}, held, kept)]
+    fixes = [] if platform.is_no_mac else [installing.working_set(mac, {}, held, kept)]
     request = Request(tuple(needs))
-    if fixes and wheels.first_solved(request, mac.python, mac.macos) is None:
-        return refusal(request, mac, *fixes)
-    names = phrases.join_truncated(list(map(str, needs)), _MAX_NOTES)
+    if fixes and not mac.solve(request):
+        return installing.refusal(request, mac, *fixes)
+    names = phrases.join_truncated(list(map(str, needs)), installing.MAX_NOTES)
     note = "on a Mac these go together, so the clash is with another package, or on another system or Python"
-    return incompatible("conflict", f"The installer found no set of releases with {names}", note, *fixes)
+    return incompatible("conflict", f"The installer found no set of releases with {names}", [note], *fixes)
 
 
-def count_unavailable(request: Request, python: str) -> int:
-    return sum(wheels.solve(dataclasses.replace(request, needs=(need,)), python) is None for need in request.needs)
+_PLUGIN = re.compile(r"libmetal_?plugin\.dylib|tensorflow-plugins/?[\w.-]{1,80}\.(?:so|dll|dylib)")
+_LOAD_FAILURES = (  # the cause, the loader's words near the plugin's name, and what they mean
+    (
+        "wrong-processor",
+        "incompatiblearchitecture|wrongarchitecture",
+        "it was built for another processor than this Python",
+    ),
+    (
+        "tensorflow-too-new",
+        "Librarynotloaded:'?@rpath/_?pywrap|_?pywrap_?tensorflow_?internal(?=.{0,600}Reason)",
+        "it needs a library that it cannot find; TensorFlow 2.20 and later have none that Apple's plugin can use",
+    ),
+    (
+        "missing-symbol",
+        "Symbolnotfound:_{0,2}ZN3tsl8internal10LogMessage",
+        "it needs a symbol that this TensorFlow lacks, as tensorflow-metal 1.1.0 does on TensorFlow 2.18 and later",
+    ),
+    ("old-macos", "[Ss]ymbolnotfound[^:]{0,20}:?'?_OBJC_|builtformacOS", "it needs a newer macOS"),
+    (
+        "missing-symbol",
+        "[Ss]ymbolnotfound|undefinedsymbol",
+        "it needs a symbol that this TensorFlow lacks: the two releases do not match",
+    ),
+    ("missing-library", "Librarynotloaded|cannotopensharedobject|notfound", "a library that it needs is missing"),
+    ("load-failure", "", "the reason is cut off; most often the two releases do not match"),
+)
+_MAX_MENTIONS = 200
 
 
-def refusal(request: Request, mac: MacSetup, *fixes: Suggestion) -> Finding:
-    """Why nothing meets a request on Apple silicon, told of the fewest requirements that fail."""
-
-    def solved(needs: Sequence[Need]) -> tuple[str, wheels.Solution] | None:
-        return wheels.first_solved(dataclasses.replace(request, needs=tuple(needs)), mac.python, mac.macos)
-
-    core = next(([need] for need in request.needs[:_MAX_NEEDS] if not solved([need])), None)
-    if core is None:
-        core = list(request.needs)
-        for need in reversed(request.needs[:_MAX_NEEDS]):
-            core = rest if not solved(rest := [each for each in core if each != need]) else core
-    reason = _unavailable(core[0], mac) if len(core) == 1 else None
-    if reason is None:
-        limits = [each for each in request.constraints if len(core) == 1 and each.name in wheels.table()]
-        named = [*core, *limits][:_MAX_NOTES]
-        alone = [found for need in named if (found := wheels.first_solved(Request((need,)), mac.python, mac.macos))]
-        message = f"No one set of releases satisfies {' and '.join(map(str, named))}"
-        reason = "conflict", message, _clashes(alone, [need.name for need in named])
-    kind, message, notes = reason
-    return dataclasses.replace(incompatible(kind, message, "", *fixes), notes=tuple(notes))
-
-
-def _clashes(solutions: Sequence[tuple[str, wheels.Solution]], asked: Sequence[str]) -> list[str]:
-    """What the releases for one requirement ask for, where that rules out those for another."""
-    picked = [release for _, solution in solutions for release in solution.values()]
-    clashes = [
-        (release, need)
-        for python, solution in solutions
-        for release in solution.values()
-        for need in release.needs(python)
-        if any(other.name == need.name and other.version not in need.allowed for other in picked)
-    ]
-    direct = [(release, need) for release, need in clashes if need.name in asked]
-    return list(dict.fromkeys(f"{release} requires {need}" for release, need in direct or clashes))[:_MAX_NOTES]
-
-
-_Reason = tuple[str, str, list[str]]  # a cause's kind, the headline and the notes
-
-
-def _unavailable(need: Need, mac: MacSetup) -> _Reason | None:
-    """Why one requirement cannot be met on Apple silicon. Returns None if it can."""
-    found = [each for each in wheels.matching(need) if each.is_listed or not each.arm64]
-    every = wheels.table()[need.name]
-    if not found:
-        note = (
-            f"its releases for Apple silicon are {_releases(every)}, so neither the Python nor the machine is at fault"
-        )
-        return "no-such-release", f"No release of {need.name} is {need.allowed}", [note]
-    if not (for_arm := [each for each in found if each.arm64 or each.source]):
-        notes = [f"those of its releases that have one: {_releases(every)}"]
-        if need.name == "tensorflow":
-            macos = [each for each in wheels.table()["tensorflow-macos"] if releases.order(each.version) < (2, 13)]
-            notes.append(f"before 2.13, Apple silicon needs the package tensorflow-macos, which has {_releases(macos)}")
-        return "no-wheel", f"{need} has no wheel for Apple silicon", notes
-    pythons = [mac.python] if mac.python else releases.WHEEL_PYTHONS
-    if not (for_python := [each for each in for_arm if any(map(each.installs_on, pythons))]):
-        return "no-wheel", f"{need} does not exist for Python {releases.minor(mac.python or '')}", [_pythons(for_arm)]
-    fitting = [(each, python) for each in for_python for python in pythons if each.installs_on(python, mac.macos)]
-    if not fitting:
-        oldest = min(each.macos for each in for_python)
-        return "old-macos", f"{need} does not run on macOS {mac.macos}", [f"it needs macOS {oldest} or later"]
-    return None if wheels.first_solved(Request((need,)), mac.python, mac.macos) else _lacking(*fitting[0], mac)
-
-
-def _lacking(release: Published, python: str, mac: MacSetup) -> _Reason | None:
-    """The reason among what a release requires."""
-    for need in release.needs(python):
-        if need.name != release.name and (reason := _unavailable(need, mac)):
-            return reason[0], reason[1], [f"{release} requires it", *reason[2]]
-    return None
-
-
-def _unfitting(need: Need, mac: MacSetup, lists_others: bool) -> _Reason:
-    """For an installer that found nothing, although a wheel for Apple silicon exists."""
-    found = wheels.matching(need)
-    macos = min(each.macos for each in found if each.arm64 or each.source) or 11
-    suspects = [] if mac.python else ["this Python is another release"]
-    suspects += ["the index did not have it then"] if lists_others else ["the Python is built for x86"]
-    notes = [
-        f"{_pythons(found)}, on macOS {macos} or later",
-        f"so {', or '.join(suspects)}, or pip or macOS is too old",
-    ]
-    return "unfit-machine", f"{need} has no wheel for this Python or this machine", notes
-
-
-def _pythons(found: Sequence[Published]) -> str:
-    pythons = [python for python in releases.WHEEL_PYTHONS if any(each.installs_on(python) for each in found)]
-    return f"on Apple silicon it has wheels for Python {' to '.join(dict.fromkeys([pythons[0], pythons[-1]]))}"
-
-
-def _releases(found: Sequence[Published]) -> str:
-    versions = [each.version for each in reversed(found) if each.arm64 and not each.is_yanked]
-    if len(versions) > 20:
-        return f"{versions[0]} to {versions[-1]}"
-    return ", ".join(versions) or "none"
+def _load_failure(text: str, platform: Platform) -> Finding | None:
+    for plugin in islice(_PLUGIN.finditer(text), _MAX_MENTIONS):
+        nearby = text[max(plugin.start() - 300, 0) : plugin.end() + 3000]
+        # A crash's stack names the plugin too.
+        if re.search(r"dlopen\(|NotFoundError|Referencedfrom", nearby):
+            break
+    else:
+        return None
+    kind, reason = next((kind, reason) for kind, pattern, reason in _LOAD_FAILURES if re.search(pattern, nearby))
+    if "metal" not in plugin[0]:
+        return incompatible(kind, "A plugin does not load into this TensorFlow", [reason], advice.DOCTOR)
+    installs = (installing.installed_again if kind == "wrong-processor" else working_install)(platform.machine)
+    first = [advice.UPDATE_MACOS] if kind == "old-macos" else []
+    message = "tensorflow-metal does not load into this TensorFlow"
+    return incompatible(kind, message, [reason], *first, *installs, advice.DOCTOR)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import median
 
@@ -12,7 +12,7 @@ from placement_audit.codes import Cause
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Rank, Suggestion
 from placement_audit.targets.defects.graph_pass import LOST_RELU
-from placement_audit.troubleshoot.logs.platform import LogFindings, Platform
+from placement_audit.troubleshoot.logs.platform import Platform
 
 HEADINGS = frozenset(word + mark for word in (b"Epoch", b"epoch") for mark in (b" ", b":", b"=", b"["))
 _EPOCH = re.compile(rb"poch(?<=[Ee]poch)[ :=\[]{1,3}(\d{1,7})")
@@ -70,22 +70,23 @@ class LossCurve:
         if found and self._epoch is not None:
             self._runs[-1][self._epoch] = float(found[-1])
 
-    def findings(self, platform: Platform) -> LogFindings:
-        runs = [[(epoch, loss) for epoch, loss in run.items() if math.isfinite(loss)] for run in self._runs]
-        rising = next(
-            ((run, at) for run in runs if (at := _start_of_rise([loss for _, loss in run])) is not None), None
-        )
-        if not platform.may_be_metal or platform.is_no_mac:
-            return LogFindings()
-        if rising:
-            (first, lowest), (last, final) = rising[0][rising[1]], rising[0][-1]
-            return _rise(f"from {lowest:g} in epoch {first} to {final:g} in epoch {last}", platform)
+    def outcomes(self, platform: Platform) -> Iterator[Finding | str]:
+        """A finding, or a sentence that rules out "clean"."""
+        if not platform.may_be_a_mac:
+            return
+        for run in self._runs:
+            finite = {epoch: loss for epoch, loss in run.items() if math.isfinite(loss)}
+            epochs, losses = list(finite), list(finite.values())
+            if (at := _start_of_rise(losses)) is not None:
+                yield _rise(
+                    f"from {losses[at]:g} in epoch {epochs[at]} to {losses[-1]:g} in epoch {epochs[-1]}", platform
+                )
+                return
         if platform.is_metal and any(not math.isfinite(loss) for run in self._runs for loss in run.values()):
-            return LogFindings(unchecked=[f"The loss stops being a finite number. {_TRY_THE_CPU}"], incomplete=True)
-        return LogFindings()
-
-
-_TRY_THE_CPU = "If it does not with the GPU hidden, `placement-audit compare` finds the layer that differs."
+            yield (
+                "The loss stops being a finite number. If it does not with the GPU hidden, `placement-audit compare` "
+                "finds the layer that differs."
+            )
 
 
 def _start_of_rise(losses: Sequence[float]) -> int | None:
@@ -104,12 +105,13 @@ def _start_of_rise(losses: Sequence[float]) -> int | None:
     return at if is_steady and is_far else None
 
 
-def _rise(span: str, platform: Platform) -> LogFindings:
-    plugin = platform.target.plugin if platform.target else None
-    if not (platform.is_metal or platform.has_mac_gpu) or (plugin and plugin not in LOST_RELU.plugins):
+def _rise(span: str, platform: Platform) -> Finding | str:
+    plugin = platform.plugin
+    has_gpu = platform.announced_gpu or "Pluginoptimizerfordevice" in platform.text
+    if not (platform.is_metal or (platform.is_mac and has_gpu)) or (plugin and plugin not in LOST_RELU.plugins):
         cause = "" if plugin else " On a Mac's GPU, a likely cause is a lost ReLU, which `placement-audit check` finds."
-        return LogFindings(unchecked=[f"The training loss keeps rising, {span}.{cause}"], incomplete=True)
-    finding = Finding(
+        return f"The training loss keeps rising, {span}.{cause}"
+    return Finding(
         "known-defect",
         f"The training loss keeps rising on Metal, {span}",
         notes=(
@@ -117,13 +119,8 @@ def _rise(span: str, platform: Platform) -> LogFindings:
             "reported in public: https://github.com/tensorflow/tensorflow/issues/62361",
             "too high a learning rate does the same, but on the CPU too",
         ),
-        suggestions=(
-            CHECK,
-            *map(advice.for_fix, LOST_RELU.fixes_for(plugin)[:2]),
-            advice.HIDE_GPU,
-        ),
+        suggestions=(CHECK, *map(advice.for_fix, LOST_RELU.fixes_for(plugin)[:2]), advice.HIDE_GPU),
         consequence="wrong-numbers",
         cause=Cause("rising-loss", (LOST_RELU.name,)),
         certain=False,
     )
-    return LogFindings([finding])

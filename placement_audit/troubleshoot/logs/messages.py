@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from placement_audit.targets import defects
+from placement_audit.report.model import Finding
 from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText
 
 # TensorFlow's messages, like every pattern in this package that reads them, are matched without their whitespace.
@@ -48,6 +48,11 @@ def scope_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
+def op_of(name: str) -> str:
+    """A node is named after its op, unless the user named it."""
+    return re.sub(r"_\d+$", "", name.rpartition("/")[2])
+
+
 def is_gradient(name: str) -> bool:
     return "gradient_tape/" in name or "gradients/" in name
 
@@ -83,20 +88,9 @@ _COLOCATION_PARTS = (
     r"possible_?devices_?=\[",
     "Colocationmembers(?:,|and)user",
 )
-_KINDS = {
-    "no-kernel-anywhere": "NoOpKernelwasregisteredtosupport",
-    "no-kernel-here": "Noregistered(?='\\w{1,100}'OpKernel)",
-    "no-device-for-node": "Couldnotfind(?:valid)?devicefornode",
-    "pinned-without-kernel": "doesnothaveregisteredOpKernelsupportfor",
-    "hard-placement": "Couldnotsatisfydevicespecification",
-    "duplicate-kernel": "Multiple(?:Default)?OpKernelregistrations",
-    "no-such-device": "Unabletofindanydevicesforspec",
-    "resource-edge": "Cannotplacethegraphbecauseareference",
-    "cannot-colocate": "Cannotcolocatenodes",
-    "resource-elsewhere": "Tryingtoaccessresource",
-    "no-xla": "couldnotfindregistered(?:platformwithid|compilerforplatform)|Couldnotfindcompilerforplatform",
-}
-_STARTS = [re.compile(pattern) for pattern in (*_COLOCATION_PARTS, *_KINDS.values())]
+_FIRST_PART_OF_TABLE = _COLOCATION_PARTS.index("ColocationDebugInfo")
+COLOCATION = "colocation"
+CANNOT_COLOCATE = "Cannotcolocatenodes"  # another message, which has such tables too
 _BARE_ROWS = re.compile(r":(?:GPUCPU|CPUGPU|DMLCPU|CPUDML)(?=[A-Z_]|$)")
 
 TRACEBACK = "Traceback(mostrecentcalllast)"
@@ -125,7 +119,7 @@ _DEVICE_LIST = re.compile(r"availabledevices(?:are)?\[([^\[\]]{0,4000})\]|Regist
 class Message:
     """One message: from the phrase that starts it to the start of the next."""
 
-    kind: str
+    kind: str  # `COLOCATION`, or the pattern that starts it
     whole: WhitespaceFreeText
     start: int
     end: int
@@ -137,7 +131,12 @@ class Message:
     def find(self, pattern: str, within: int = _MAX_MESSAGE_LENGTH) -> str:
         """The first group that matched, or the whole match, or nothing."""
         match = re.compile(pattern).search(self.text, 0, within)
-        return next(filter(None, match.groups()), "") if match and match.groups() else match[0] if match else ""
+        return next(filter(None, match.groups() or [match[0]]), "") if match else ""
+
+    def about(self, finding: Finding, op: str = "", node: str = "") -> Finding:
+        """The finding at the user's line, and with the op type and the node at fault where the text names them."""
+        op_types, nodes = (op,) if op else finding.op_types, (node,) if node else finding.ops
+        return replace(finding, source=self.source, op_types=op_types, ops=nodes, layers=layers_of(nodes))
 
     @property
     def before(self) -> str:
@@ -152,7 +151,7 @@ class Message:
     def dtypes(self) -> dict[str, str]:
         """The type attrs of the node that the message is about."""
         pairs = reversed(_TYPE_ATTR.findall(self.text, 0, 20_000))
-        return {attr: dtype_name(dtype) for attr, dtype in pairs}
+        return {attr: _DTYPES.get(dtype, dtype.lower()) for attr, dtype in pairs}
 
     @property
     def kernels(self) -> list[tuple[str, str]]:
@@ -165,6 +164,10 @@ class Message:
         match = _DEVICE_LIST.search(self.text)
         return tuple(map(short_device, filter(None, (match[1] or match[2] or "").split(",")))) if match else ()
 
+    def lacks(self, device: str) -> bool:
+        """Whether it lists the devices, and none is of this type."""
+        return bool(self.available) and device not in map(device_type, self.available)
+
     @property
     def source(self) -> str | None:
         """The user's line: where the node was defined, or else the last frame of theirs in the traceback above."""
@@ -175,16 +178,11 @@ class Message:
             if parts.get("cell"):
                 return f"<ipython-input-{parts['cell']}-cell>:{parts['cell_line']}"
             group = "quoted" if parts["quoted"] else "bare"
-            path = self.whole.spaced(*frame.span(group)) if not _LIBRARY.search(parts[group]) else None
-            if path:
+            if not _LIBRARY.search(parts[group]):
+                path = self.whole.spaced(*frame.span(group))
                 closing = ">" if path.startswith("<") and not path.endswith(">") else ""
                 return f"{path}{closing}:{parts['line'] or parts['bare_line']}"
         return None
-
-
-def dtype_name(enum_name: str) -> str:
-    """Such as "float32", from "FLOAT"."""
-    return _DTYPES.get(enum_name, enum_name.lower())
 
 
 def last_exception(text: WhitespaceFreeText, start: int = 0) -> str | None:
@@ -196,9 +194,9 @@ def last_exception(text: WhitespaceFreeText, start: int = 0) -> str | None:
     return None
 
 
-def split(whole: WhitespaceFreeText) -> list[Message]:
-    """Every distinct message, and one more than `MAX_MESSAGES` at most."""
-    starts = list(_starts(whole.text))
+def split(whole: WhitespaceFreeText, patterns: Iterable[str]) -> list[Message]:
+    """Each distinct message on colocation, or that starts with one of the patterns; `MAX_MESSAGES` + 1 at most."""
+    starts = list(_starts(whole.text, patterns))
     ends = [start for start, _ in starts[1:]] + [len(whole.text)]
     distinct: dict[str, Message] = {}
     for (start, kind), end in zip(starts, ends, strict=False):
@@ -210,59 +208,19 @@ def split(whole: WhitespaceFreeText) -> list[Message]:
     return list(distinct.values())
 
 
-def _starts(text: str) -> Iterator[tuple[int, str]]:
-    phrases = sorted((match.start(), at) for at, pattern in enumerate(_STARTS) for match in pattern.finditer(text))
-    kinds = dict(enumerate(_KINDS, len(_COLOCATION_PARTS)))
-    # A table whose heading was cut off.
-    rows = _BARE_ROWS.search(text, 0, phrases[0][0] if phrases else len(text))
-    if rows:
-        yield max(rows.start() - 2000, 0), "colocation"
-    part = len(_COLOCATION_PARTS) - 2 if rows else None
-    kind = ""
-    for start, at in phrases:
-        if at in kinds:
-            kind, part = kinds[at], None
+def _starts(text: str, patterns: Iterable[str]) -> Iterator[tuple[int, str]]:
+    found = sorted(
+        (match.start(), each) for each in (*_COLOCATION_PARTS, *patterns) for match in re.finditer(each, text)
+    )
+    kind, reached = "", len(_COLOCATION_PARTS)  # a part that is not past the one reached starts a new message
+    if rows := _BARE_ROWS.search(text, 0, found[0][0] if found else len(text)):  # a table whose heading was cut off
+        reached -= 2
+        yield max(rows.start() - 2000, 0), COLOCATION
+    for start, pattern in found:
+        if pattern not in _COLOCATION_PARTS:
+            kind, reached = pattern, len(_COLOCATION_PARTS)
             yield start, kind
-        elif kind != "cannot-colocate" or at < _COLOCATION_PARTS.index(
-            "ColocationDebugInfo"
-        ):  # that one has tables too
-            if part is None or at <= part:
-                yield start, "colocation"
-            kind, part = "", at
-
-
-# TensorFlow's own remapper can fail in the plugin's words. It logs that, skips the pass and goes on.
-SKIPPED_REMAPPER = "remapperfailed:"
-_MANGLED_NAMESPACE = re.compile(r"ZN12metal_plugin(?=\d\d)\d\d")
-_ROOM = 2000  # after a message, for its node
-
-_CLASS_OR_ESCAPE = re.compile(r"\\[A-Za-z]|\\(.)|\[(?:\\.|[^\]\\])+\]")
-_GROUP = re.compile(r"\([^()]*\)")
-_NOT_LITERAL = re.compile(r".?(?:[?*]|\{[\d,]+\})\??|[+.^$\d]")
-
-
-def find(text: WhitespaceFreeText) -> Iterator[tuple[defects.Defect, Message]]:
-    """Each defect whose message is in the text, with the first such message."""
-    # A stack may have its names mangled. The replacement is as long as what it replaces, so positions hold.
-    searched = _MANGLED_NAMESPACE.sub("____metal_plugin::", text.text)
-    for defect in defects.DEFECTS:
-        if defect.log_pattern:
-            matches = re.finditer(defect.log_pattern.replace(" ", ""), searched)
-            starts = (match.start() for match in matches)
-            start = next((at for at in starts if SKIPPED_REMAPPER not in searched[max(at - 60, 0) : at]), None)
-            if start is not None:
-                yield defect, Message(defect.name, text, start, min(start + _ROOM, len(searched)))
-
-
-def phrases() -> list[str]:
-    """Words without digits, of which every such message has one. They locate it in a long log."""
-    return [phrase for defect in defects.DEFECTS if defect.log_pattern for phrase in literals(defect.log_pattern)]
-
-
-@cache
-def literals(pattern: str) -> list[str]:
-    """The longest literal stretch in each top-level alternative of a regular expression."""
-    pattern = _CLASS_OR_ESCAPE.sub("\0", pattern)
-    while _GROUP.search(pattern):
-        pattern = _GROUP.sub("\0", pattern)
-    return [max(_NOT_LITERAL.sub("\0", branch).split("\0"), key=len) for branch in pattern.split("|")]
+        elif (part := _COLOCATION_PARTS.index(pattern)) < _FIRST_PART_OF_TABLE or kind != CANNOT_COLOCATE:
+            if part <= reached:
+                yield start, COLOCATION
+            kind, reached = COLOCATION, part

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import html
 import re
+import string
 from bisect import bisect_right
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cache, cached_property
 from itertools import accumulate
 
 # A Windows path is matched first and kept: the "\n" of "C:\numpy" is no newline.
@@ -33,6 +35,12 @@ _QUOTED_BEFORE, _QUOTED_AFTER = 100, 240
 _LINE_BREAK = re.compile(r"[\r\n](?:> ){0,8}")
 # Whitespace, and the marks of Markdown, of comments and of escaping.
 _WORD = re.compile(r"[^\s`>*|#\\]+")
+
+# The parts of a regular expression.
+_CLASS_OR_ESCAPE = re.compile(r"\\[A-Za-z]|\\(.)|\[(?:\\.|[^\]\\])+\]")
+_GROUP = re.compile(r"\([^()]*\)")
+_NOT_LITERAL = re.compile(r".?(?:[?*]|\{[\d,]+\})\??|[+.^$\d]")
+_ESCAPED = {ord(mark): 0xE000 + ord(mark) for mark in string.punctuation}  # stand-ins that no pattern has
 
 
 def clean(text: str) -> str:
@@ -78,6 +86,16 @@ def without_whitespace(text: str) -> str:
     return "".join(_WORD.findall(text))
 
 
+@cache
+def literals(pattern: str) -> list[str]:
+    """The longest literal stretch without digits in each top-level alternative. These locate a match in a long log."""
+    pattern = _CLASS_OR_ESCAPE.sub(lambda match: (match[1] or "\0").translate(_ESCAPED), pattern)
+    while _GROUP.search(pattern):
+        pattern = _GROUP.sub("\0", pattern)
+    longest = (max(_NOT_LITERAL.sub("\0", branch).split("\0"), key=len) for branch in pattern.split("|"))
+    return [stretch.translate({code: mark for mark, code in _ESCAPED.items()}) for stretch in longest]
+
+
 class WhitespaceFreeText:
     """A text without its whitespace.
 
@@ -85,8 +103,16 @@ class WhitespaceFreeText:
     """
 
     def __init__(self, cleaned: str) -> None:
-        self.cleaned = cleaned
+        self.cleaned = cleaned.replace("\r", "\n")
         self.text = without_whitespace(cleaned)
+
+    def mentions(self, phrases: Iterable[str]) -> bool:
+        return any(phrase.replace(" ", "") in self.text for phrase in phrases)
+
+    def search(self, pattern: str) -> re.Match[str] | None:
+        """The first match in `text` of a pattern that is written with its spaces."""
+        # Most texts have none of its phrases, and compiling every pattern would slow the start.
+        return re.search(pattern.replace(" ", ""), self.text) if self.mentions(literals(pattern)) else None
 
     @cached_property
     def _word_starts(self) -> tuple[list[int], list[int]]:
@@ -97,10 +123,9 @@ class WhitespaceFreeText:
     def _word_at(self, position: int) -> int:
         return bisect_right(self._word_starts[0], position) - 1
 
-    @cached_property
-    def lines(self) -> str:
-        """The cleaned text, with a newline for each carriage return."""
-        return self.cleaned.replace("\r", "\n")
+    def _in_cleaned(self, position: int) -> int:
+        word = self._word_at(position)
+        return self._word_starts[1][word] + position - self._word_starts[0][word]
 
     def position_of(self, in_cleaned: int) -> int:
         """The position in `text` that corresponds to one in `cleaned`."""
@@ -108,11 +133,10 @@ class WhitespaceFreeText:
 
     def line_at(self, position: int) -> str:
         """The line that holds `text[position]`, as it was written; of a very long one, the part around it."""
-        word = self._word_at(position)
-        at = self._word_starts[1][word] + position - self._word_starts[0][word]
-        before = self.lines[max(at - _QUOTED_BEFORE, 0) : at]
+        at = self._in_cleaned(position)
+        before = self.cleaned[max(at - _QUOTED_BEFORE, 0) : at]
         start = before.rpartition("\n")[2] if "\n" in before or at <= _QUOTED_BEFORE else before.partition(" ")[2]
-        return " ".join((start + self.lines[at : at + _QUOTED_AFTER].partition("\n")[0]).strip(" \t>`").split())
+        return " ".join((start + self.cleaned[at : at + _QUOTED_AFTER].partition("\n")[0]).strip(" \t>`").split())
 
     def last_word(self, start: int, end: int) -> str:
         """What follows the last gap in `text[start:end]`."""
@@ -122,9 +146,6 @@ class WhitespaceFreeText:
         """What precedes the first gap in `text[start:end]`."""
         return self.text[start : min(end, self._word_starts[0][self._word_at(start) + 1])] if start < end else ""
 
-    def spaced(self, start: int, end: int, *, line_only: bool = False) -> str:
-        """`text[start:end]` as it was written: its lines joined, or only the first of them."""
-        compact, cleaned = self._word_starts
-        first, last = (cleaned[word] + at - compact[word] for at in (start, end - 1) for word in [self._word_at(at)])
-        written = self.cleaned[first : min(last + 1, first + 1000)]
-        return written.splitlines()[0].strip() if line_only else unwrap(written)
+    def spaced(self, start: int, end: int) -> str:
+        """`text[start:end]` as it was written, with its lines joined."""
+        return unwrap(self.cleaned[self._in_cleaned(start) : self._in_cleaned(end - 1) + 1][:1000])

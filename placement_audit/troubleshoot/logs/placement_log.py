@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from placement_audit.troubleshoot.logs.messages import op_of
 from placement_audit.troubleshoot.logs.normalize import unwrap, without_whitespace
 
 MAX_NODES = 500_000
@@ -81,11 +82,8 @@ def is_placement_line(line: str) -> bool:
 
 
 def without_placement_lines(text: str) -> str:
-    return _LINE.sub(" ", text) if _may_have_placement_lines(text) else text
-
-
-def _may_have_placement_lines(text: str) -> bool:
-    return "): /job:" in text or "Executing" in text or "placer.cc" in text or "):/job:" in without_whitespace(text)
+    has_any = "): /job:" in text or "Executing" in text or "placer.cc" in text or "):/job:" in without_whitespace(text)
+    return _LINE.sub(" ", text) if has_any else text
 
 
 class _Stream:
@@ -151,7 +149,8 @@ class PlacementLog:
 
     def read(self, cleaned: str) -> bool:
         """Take in whole lines. Returns whether any of them was new."""
-        expected = _count_lines(without_whitespace(cleaned))
+        compact = without_whitespace(cleaned)
+        expected = compact.count("):/job:") + min(compact.count("Executingop"), compact.count("indevice/job:"))
         if not expected and "placer.cc" not in cleaned:
             return False
         lines = list(_LINE.finditer(cleaned))
@@ -182,15 +181,11 @@ class PlacementLog:
                 each.close(executed)
         else:
             name = line["name"]
-            op = line["op"] or line["bare_op"] or re.sub(r"_\d+$", "", name.rpartition("/")[2])
+            op = line["op"] or line["bare_op"] or op_of(name)
             node = Placed(name, _SYNONYMS.get(op, op), _device(line))
             self._known.add(node)
             stream.place(node)
             self.overflowed = self.overflowed or stream.size >= MAX_NODES
-
-
-def _count_lines(compact: str) -> int:
-    return compact.count("):/job:") + min(compact.count("Executingop"), compact.count("indevice/job:"))
 
 
 def _device(line: re.Match[str]) -> str:

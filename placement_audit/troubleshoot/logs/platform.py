@@ -6,16 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
 
 from placement_audit.codes import Cause
 from placement_audit.report import advice, upgrades
 from placement_audit.report.model import Edge, Finding, PlacedOp, Suggestion
-from placement_audit.report.upgrades import MacSetup
+from placement_audit.targets import Target
+from placement_audit.troubleshoot.installing import MacSetup
 
-if TYPE_CHECKING:
-    from placement_audit.targets import Target
-
+IF_A_MAC = "this holds if the text is from a Mac, which it does not show"
 
 # These are for text without whitespace. Of the Pythons, the one that holds TensorFlow is the likeliest to count.
 _PYTHONS = (
@@ -44,38 +42,10 @@ _X86 = re.compile(r'CodeType:X86-64|"cpuType":"X86-64"|macosx_\d\d_\d{1,2}_x86_6
 _ARM = re.compile(r'CodeType:ARM-64|"cpuType":"ARM-64"|macosx_\d\d_\d{1,2}_arm64|osx-arm64')
 _APPLE_SILICON = re.compile(r"AppleM\d|\(Translated\)|\"translated\":true|have'?arm64|AGXG\d")
 _INTEL_MAC = re.compile(r"Metaldevicesetto:(?:AMD|Intel)|X86-64\(Native\)")
-
-
-def read(text: str) -> MacSetup:
-    """`text` has no whitespace."""
-    text = _MISLEADING.sub("", text)
-    found = next(filter(None, (re.search(pattern, text) for pattern in _PYTHONS)), None)
-    python = next(filter(None, found.groups())) if found else None
-    macos = _MACOS.search(text)
-    is_intel = bool(_INTEL_MAC.search(text))
-    needs = _RUNNING.search(text)
-    is_x86 = needs[1] != "arm64" if needs else is_intel or bool(_X86.search(text) and not _ARM.search(text))
-    return MacSetup(
-        python=python and f"3.{python[1:].lstrip('.')}",
-        macos=macos[1] if macos else None,
-        python_is_x86=is_x86,
-        apple_silicon=False if is_intel else True if _APPLE_SILICON.search(text) else None,
-    )
-
-
-GpuKind = Literal["metal", "directml", "cuda"]
-
-_SIGNS: dict[GpuKind, tuple[str, ...]] = {  # in this order: a Linux wheel speaks of CUDA whatever the GPU
-    "metal": (
-        "METAL",
-        "Metaldevice",
-        "metal_plugin",
-        "tensorflow-metal",
-        "tensorflow_macos",
-        "MetalPerformanceShaders",
-    ),
-    "directml": ("DirectML", "directml", "device:DML"),
-    "cuda": ("computecapability", "cuda_", "libcud", "cudart", "NVIDIA", "XLA_GPU"),
+_GPU_SIGNS = {  # in this order: a Linux wheel speaks of CUDA whatever the GPU
+    "metal": "METAL|Metaldevice|metal_plugin|tensorflow-metal|tensorflow_macos|MetalPerformanceShaders",
+    "directml": "DirectML|directml|device:DML",
+    "cuda": "computecapability|cuda_|libcud|cudart|NVIDIA|XLA_GPU",
 }
 _GPU_SEEN = re.compile(r"Metaldevicesetto|Creat(?:ed|ing)(?:TensorFlow)?device\(?/[\w/:]{0,60}(?:GPU|gpu|DML|XPU):")
 _MAX_LOOKUPS = 8
@@ -87,8 +57,12 @@ class Platform:
     target: Target | None  # where the caller knows the machine
 
     @cached_property
-    def _gpu_kind(self) -> GpuKind | None:
-        return next((kind for kind, signs in _SIGNS.items() if any(sign in self.text for sign in signs)), None)
+    def _gpu_kind(self) -> str | None:
+        return next((kind for kind, signs in _GPU_SIGNS.items() if re.search(signs, self.text)), None)
+
+    @property
+    def plugin(self) -> str | None:
+        return self.target.plugin if self.target else None
 
     @property
     def name(self) -> str:
@@ -96,7 +70,7 @@ class Platform:
 
     @property
     def is_metal(self) -> bool:
-        return self.target.plugin is not None if self.target else self._gpu_kind == "metal"
+        return self.plugin is not None if self.target else self._gpu_kind == "metal"
 
     @property
     def may_be_metal(self) -> bool:
@@ -112,8 +86,8 @@ class Platform:
         return self.target is None and not self.is_mac and bool(_NO_MAC.search(self.text))
 
     @property
-    def has_mac_gpu(self) -> bool:
-        return self.is_mac and (self.announced_gpu or "Pluginoptimizerfordevice" in self.text)
+    def may_be_a_mac(self) -> bool:
+        return self.may_be_metal and not self.is_no_mac
 
     @cached_property
     def announced_gpu(self) -> bool:
@@ -121,42 +95,46 @@ class Platform:
         return bool(_GPU_SEEN.search(self.text))
 
     @cached_property
-    def machine(self) -> upgrades.MacSetup:
-        return read(self.text)
+    def machine(self) -> MacSetup:
+        text = _MISLEADING.sub("", self.text)
+        found = next(filter(None, (re.search(pattern, text) for pattern in _PYTHONS)), None)
+        python = next(filter(None, found.groups())) if found else None
+        macos, needs, is_intel = _MACOS.search(text), _RUNNING.search(text), bool(_INTEL_MAC.search(text))
+        is_x86 = needs[1] != "arm64" if needs else is_intel or bool(_X86.search(text) and not _ARM.search(text))
+        return MacSetup(
+            python=python and f"3.{python[1:].lstrip('.')}",
+            macos=macos[1] if macos else None,
+            python_is_x86=is_x86,
+            apple_silicon=False if is_intel else True if _APPLE_SILICON.search(text) else None,
+        )
 
-    def kernel_advice(
-        self, op_types: Sequence[str], dtypes: Mapping[str, str] | None = None
-    ) -> tuple[list[str], list[Suggestion]]:
+    def kernel_advice(self, op_types: Sequence[str], dtypes: Mapping[str, str]) -> tuple[list[str], list[Suggestion]]:
         """Notes on which releases have each op's kernel; and the rewrites or the upgrade that would supply them."""
         if not op_types or not self.may_be_metal:
             return [], []
-        needs = [(op, dtypes or {}) for op in op_types[:_MAX_LOOKUPS]]
-        upgrade = upgrades.upgrade(needs, self.target, self.machine) if len(needs) == len(op_types) else []
+        needs = [(op, dtypes) for op in op_types[:_MAX_LOOKUPS]]
         notes = [self._where + upgrades.kernel_history(*need) for need in needs]
-        dtype = (dtypes or {}).get("T") or (dtypes or {}).get("dtype")
-        return notes, [*self.rewrite_advice(op_types, dtype), *map(self._hedged, upgrade)]
+        # No replacement has a kernel for these either.
+        is_wide = (dtypes.get("T") or dtypes.get("dtype")) in ("float64", "complex64", "complex128")
+        rewrites = [] if is_wide else self.rewrite_advice(op_types)
+        if len(needs) < len(op_types):
+            return notes, rewrites
+        return notes, rewrites + self.if_metal(*upgrades.upgrade(needs, self.target, self.machine.working_pairs()))
 
-    def rewrite_advice(self, op_types: Sequence[str], dtype: str | None = None) -> list[Suggestion]:
+    def rewrite_advice(self, op_types: Sequence[str]) -> list[Suggestion]:
         """`enable_rewrites()`, if it replaces one of these op types."""
-        if not self.may_be_metal:
-            return []
         from placement_audit.transforms import selection  # loads every family of rewrites
 
-        if dtype in ("float64", "complex64", "complex128"):  # no replacement has a kernel for these either
-            return []
         replaced = list(selection.fixable(op_types, self.target))
-        return [self._hedged(advice.enable_rewrites(replaced))] if replaced else []
+        return self.if_metal(advice.enable_rewrites(replaced)) if replaced else []
 
-    def xla_advice(self) -> list[Suggestion]:
-        """`enable_rewrites()`, which runs compiled functions without XLA on a Mac."""
-        return [self._hedged(advice.REWRITE_WITHOUT_XLA)] if self.may_be_metal else []
+    def if_metal(self, *suggestions: Suggestion) -> list[Suggestion]:
+        """Advice for a Mac: hedged if the text shows no GPU, and left out if it shows another."""
+        return [replace(each, title=self._where + each.title) for each in suggestions if self.may_be_metal]
 
     @property
     def _where(self) -> str:
         return "" if self.is_metal else "on a Mac, "
-
-    def _hedged(self, suggestion: Suggestion) -> Suggestion:
-        return replace(suggestion, title=self._where + suggestion.title)
 
 
 @dataclass
@@ -167,17 +145,18 @@ class LogFindings:
     edges: list[Edge] = field(default_factory=list)
     incomplete: bool = False  # something was seen that rules out "clean"
 
-    def add(self, other: LogFindings) -> None:
-        self.findings += other.findings
-        self.unchecked += other.unchecked
-        self.incomplete = self.incomplete or other.incomplete
+    def add(self, *outcomes: Finding | str) -> None:
+        """Add findings, and sentences that each rule out "clean"."""
+        self.findings += [each for each in outcomes if isinstance(each, Finding)]
+        if doubts := [each for each in outcomes if isinstance(each, str)]:
+            self.unchecked += doubts
+            self.incomplete = True
+
+    @property
+    def has_failed(self) -> bool:
+        return any(finding.severity == "error" or finding.code == "no-gpu" for finding in self.findings)
 
 
 def no_gpu(evidence: str, device: str = "GPU") -> Finding:
-    return Finding(
-        "no-gpu",
-        f"No {device} is visible to TensorFlow, so nothing is missing a kernel",
-        notes=(evidence,),
-        suggestions=(advice.DOCTOR,),
-        cause=Cause("absent"),
-    )
+    message = f"No {device} is visible to TensorFlow, so nothing is missing a kernel"
+    return Finding("no-gpu", message, notes=(evidence,), suggestions=(advice.DOCTOR,), cause=Cause("absent"))

@@ -7,29 +7,23 @@ digits), which takes no Python loop; only a block with something new in it is re
 from __future__ import annotations
 
 import io
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from placement_audit.compat.lazy import np
 from placement_audit.report.model import Report
-from placement_audit.troubleshoot.logs import crashes
-from placement_audit.troubleshoot.logs.diagnosis import FAILURE_PHRASES, PHRASES, Excerpt, diagnosis
+from placement_audit.targets import Target
+from placement_audit.troubleshoot.logs import causes, crashes, installers, messages
+from placement_audit.troubleshoot.logs.diagnosis import diagnosis
 from placement_audit.troubleshoot.logs.loss_curve import HEADINGS, LossCurve
-from placement_audit.troubleshoot.logs.normalize import clean
+from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText, clean
 from placement_audit.troubleshoot.logs.placement_log import Placement, PlacementLog
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
-
-    from placement_audit.targets import Target
-
-
-# Find which of many phrases occur in a long run of bytes, in one pass.
-#
-# NumPy narrows the places down twice, by hashes: to the aligned 4-byte words that could lie in a phrase's first seven
-# bytes, and then to the places before those where its first six bytes could be. Python looks at the few that are left.
 
 _WORD = 4
 _START = 6  # bytes by which a phrase is told; shorter ones are searched for one by one
@@ -40,7 +34,11 @@ _MIN_HASHED_BYTES = 1 << 11
 
 
 class PhraseSearch:
-    """Small inputs get one search for each phrase; large ones are hashed."""
+    """Finds which of many phrases occur in a long run of bytes, in one pass.
+
+    NumPy narrows the places down twice, by hashes: to the aligned 4-byte words that could lie in a phrase's first seven
+    bytes, and then to the places before those where its first six bytes could be. Python looks at the rest.
+    """
 
     def __init__(self, phrases: Iterable[bytes]) -> None:
         self._phrases = set(phrases)
@@ -54,8 +52,6 @@ class PhraseSearch:
         self._searched += len(data)
         if self._searched <= _MAX_PLAIN_BYTES or len(data) < _MIN_HASHED_BYTES:
             return {phrase for phrase in self._phrases if phrase in data}
-        import numpy as np
-
         word_table, start_table = self._tables
         padded = b"".join((bytes(_WORD), data, bytes(2 * _WORD)))
         words = np.frombuffer(padded, "<u4", len(data) // _WORD + 1, offset=_WORD)
@@ -79,8 +75,6 @@ class PhraseSearch:
 
 
 def _table(keys: list[bytes], dtype: str) -> NDArray[np.bool_]:
-    import numpy as np
-
     table = np.zeros(1 << _TABLE_BITS, bool)
     table[_hashes(np.frombuffer(b"".join(keys), dtype))] = True
     return table
@@ -96,6 +90,97 @@ def _hashes(words: NDArray[Any]) -> NDArray[Any]:
     return hashes.view(f"i{words.itemsize}")
 
 
+MAX_BYTES = 4 << 20
+_HEAD = 1 << 18  # any paste fits, so none depends on the phrases below being intact
+_TAIL = 1 << 16
+_BEFORE = 1 << 14  # room for a traceback
+_AFTER = 1 << 15
+_LINE_ROOM = 400
+_MAX_KEPT_OF_A_KIND = 3
+
+# A line with one of these is kept, with its surroundings.
+_WORDS_OF_MESSAGES = (
+    *("Cannot assign a device", "Colocation", "colocat", "OpKernel", "device for node", "satisfy device spec"),
+    *("devices for spec", "Trying to access resource", "TensorFlow device", "Created device", "Metal device"),
+    *("registered platform", "compiler for platform", "Traceback (most recent"),
+)
+_MESSAGE_PHRASES = frozenset(map(str.encode, (*_WORDS_OF_MESSAGES, *causes.PHRASES, *installers.PHRASES)))
+# These occur in ordinary text too, so their lines are parsed first.
+_EXCEPTION_PHRASES = frozenset(map(str.encode, messages.EXCEPTION_PHRASES))
+_FAILURE_PHRASES = _EXCEPTION_PHRASES.union(map(str.encode, crashes.PHRASES))
+PHRASES = _MESSAGE_PHRASES | _FAILURE_PHRASES
+
+
+class Excerpt:
+    """The parts of a log that are parsed: its start, its end, and what stands around each known phrase."""
+
+    def __init__(self) -> None:
+        self.overflowed = False
+        self._kept = bytearray()
+        self._recent = bytearray()  # the last block, and _TAIL bytes before it
+        self._offered = 0
+        self._kept_to = 0
+        self._wanted_to = _HEAD
+        self._failures: Counter[str] = Counter()
+
+    def offer(self, block: bytes, phrases: Set[bytes]) -> None:
+        """Take the next block, given the `PHRASES` in those of its lines that have not been seen before."""
+        start = self._offered
+        self._offered += len(block)
+        del self._recent[:-_TAIL]
+        self._recent += block
+        wanted_from = start
+        # A crash is kept even past the limit: there are few kinds, and few are kept of each.
+        wanted = () if self.overflowed else phrases & _MESSAGE_PHRASES
+        places = [at for phrase in wanted for at in (block.find(phrase), block.rfind(phrase)) if at >= 0]
+        if self._offered > _HEAD and (suspects := phrases & _FAILURE_PHRASES):
+            places += self._failure_places(block, suspects)
+        if places:
+            if self._wanted_to <= start:
+                wanted_from += min(places)
+            self._wanted_to = max(self._wanted_to, start + max(places) + _AFTER)
+        if self._wanted_to > start:
+            end = min(self._wanted_to, self._offered)
+            self._kept += self._between(wanted_from - _BEFORE, end)
+            self._kept_to = end
+            self.overflowed = len(self._kept) > MAX_BYTES
+
+    def text(self) -> str:
+        return (self._kept + self._between(self._offered - _TAIL, self._offered)).decode(errors="replace")
+
+    def _failure_places(self, block: bytes, phrases: Set[bytes]) -> list[int]:
+        """Where the block has these phrases, if their lines show a kind of failure that is still wanted."""
+        if self._failures["exception"] >= _MAX_KEPT_OF_A_KIND:
+            phrases = phrases - _EXCEPTION_PHRASES
+        if not (spans := sorted(span for phrase in phrases for span in _lines_with(block, phrase))):
+            return []
+        lines = dict.fromkeys(block[start:end] for start, end in spans)
+        text = WhitespaceFreeText(clean(b"\n".join(lines).decode(errors="replace")))
+        kinds = [line.kind.name for line in crashes.find(text)] + ["exception"] * bool(messages.last_exception(text))
+        self._failures.update(kinds)
+        wanted = any(self._failures[kind] <= _MAX_KEPT_OF_A_KIND for kind in kinds)
+        return [spans[0][0], spans[-1][1]] if wanted else []
+
+    def _between(self, start: int, end: int) -> bytes:
+        """What is not kept yet of this stretch of the recent blocks, on a new line if it follows a gap."""
+        origin = self._offered - len(self._recent)
+        start = max(start, self._kept_to, origin)
+        return b"\n" * (start > self._kept_to) + self._recent[start - origin : end - origin]
+
+
+def _lines_with(block: bytes, phrase: bytes) -> list[tuple[int, int]]:
+    """The spans of the lines with this phrase; of a very long line, the part around it."""
+    spans: list[tuple[int, int]] = []
+    # A metric such as "Mean Error:" may be on every line, and is no exception's name.
+    for match in re.finditer(re.escape(phrase) + rb"(?<! Error:)", block):
+        at = match.start()
+        if not spans or at + len(phrase) > spans[-1][1]:
+            low, high = max(at - _LINE_ROOM, 0), at + _LINE_ROOM
+            end = block.find(b"\n", at, high)
+            spans.append((max(block.rfind(b"\n", low, at), low), high if end < 0 else end))
+    return spans
+
+
 BLOCK = 1 << 17
 _SETTLED_AFTER = 1 << 19  # bytes without a new placement line, after which lines are told apart by shape alone
 _MAX_SUSPECTS = 20  # lines of a block that may show a failure
@@ -104,7 +189,7 @@ _MAX_SHAPE_LENGTH = 400
 _DIGITS = b"0123456789"
 _RETURN_AS_NEWLINE = bytes.maketrans(b"\r", b"\n")
 _IN_PLACEMENT_LINE = b"/replica:"
-_NUMBERED = {phrase.encode() for phrase in crashes.NUMBERED_PHRASES}
+_NUMBERED = frozenset(map(str.encode, crashes.NUMBERED_PHRASES))
 
 
 class LogReader:
@@ -151,7 +236,9 @@ class LogReader:
             gaps: A sentence on each part of the log that could not be fed. Any one rules out "clean".
         """
         self._read(len(self._pending))
-        return diagnosis(self._excerpt, self._counted_log(), self._losses, target, gaps)
+        if self._excerpt.overflowed:
+            gaps = [*gaps, f"Only the first {MAX_BYTES >> 20} MB of text around messages were read."]
+        return diagnosis(self._excerpt.text(), self._counted_log(), self._losses, target, gaps)
 
     def _read(self, end: int) -> None:
         block = bytes(memoryview(self._pending)[:end])
@@ -162,7 +249,7 @@ class LogReader:
             self._losses.read(block)
         # Shapes save nothing where no two lines are alike, unless they show that a message is a repeat.
         phrases = self._search.found_in(block) if self._lines_differ else None
-        if phrases is not None and phrases <= FAILURE_PHRASES and sum(map(block.count, phrases)) <= _MAX_SUSPECTS:
+        if phrases is not None and phrases <= _FAILURE_PHRASES and sum(map(block.count, phrases)) <= _MAX_SUSPECTS:
             self._excerpt.offer(block, phrases)
             return
         without_digits = block.translate(_RETURN_AS_NEWLINE, _DIGITS)

@@ -281,3 +281,24 @@ def test_a_file_that_does_not_parse_says_so(tmp_path, name, damage, language):
 )
 def test_a_value_of_the_wrong_type_is_no_fault_of_ours(tmp_path, key, value):
     assert examine(tmp_path, "pyproject.toml", f"{key} = {value}\n").verdict == "unknown"
+
+
+def test_and_and_or_give_an_operand_in_a_setup_py():
+    plugin = 'sys.platform == "darwin" and "tensorflow-metal==1.1.0" or "wheel"'
+    assert doctor(f'import sys\nsetup(install_requires=["tensorflow==2.18.0", {plugin}])').verdict == "fails"
+
+
+def test_a_file_that_is_included_as_constraints_and_as_requirements(tmp_path):
+    (tmp_path / "pins.txt").write_text("tensorflow==2.18.0\ntensorflow-metal==1.1.0\n-r requirements.txt\n")
+    (tmp_path / "requirements.txt").write_text("-c pins.txt\n-r pins.txt\n")
+    assert doctor(tmp_path / "requirements.txt").verdict == "fails"
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "more.txt"])
+def test_a_line_that_was_added_in_another_encoding_is_not_passed_over(tmp_path, name):
+    (tmp_path / "requirements.txt").write_text("tensorflow==2.15.0\ntensorflow-metal==1.1.0\n-r more.txt\n", "utf-16")
+    (tmp_path / "more.txt").write_text("# tools\n", "utf-16")
+    assert doctor(tmp_path / "requirements.txt").verdict == "clean"
+    with (tmp_path / name).open("ab") as file:
+        file.write(b"numpy==2.1.0\n")
+    assert doctor(tmp_path / "requirements.txt").verdict == "unknown"

@@ -23,12 +23,15 @@ def test_the_short_tables_agree_with_the_wheels():
     for plugin in releases.PLUGINS:
         wheel = published["tensorflow-metal", plugin.version]
         assert (plugin.pythons, plugin.macos) == (wheel.arm64, f"{wheel.macos}.0")
-    for line, (oldest, newest) in releases.PYTHONS.items():
-        found = [
-            each for (name, at), each in published.items() if name in wheels.TENSORFLOWS and releases.minor(at) == line
-        ]
-        pythons = sorted({python for each in found for python in each.arm64}, key=releases.order)
-        assert (pythons[0], pythons[-1]) == (oldest, newest)
+
+
+@pytest.mark.parametrize(
+    ("line", "oldest", "newest"),
+    [("2.5", "3.8", "3.9"), ("2.12", "3.8", "3.11"), ("2.15", "3.9", "3.11"), ("2.19", "3.9", "3.12")],
+)
+def test_the_pythons_of_a_tensorflow_are_those_of_either_package(line, oldest, newest):
+    pythons = wheels.tensorflow_pythons(line)
+    assert (pythons[0], pythons[-1]) == (oldest, newest)
 
 
 @pytest.mark.parametrize(

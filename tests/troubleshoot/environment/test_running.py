@@ -50,7 +50,7 @@ def test_metadata_explains_an_import_that_fails(install):
         (f"raise OSError({DLOPEN!r})", "does not load into this TensorFlow"),
         ("import os, signal; os.kill(os.getpid(), signal.SIGILL)", "instructions that this processor lacks"),
         ("import os; os.abort()", "SIGABRT while importing TensorFlow"),
-        ("import sys; sys.exit(0)", "exit status 0 while importing TensorFlow"),
+        ("import sys; sys.exit(0)", "exited with status 0 while importing TensorFlow"),
         ("", "while listing the devices: AttributeError"),
     ],
 )
@@ -96,6 +96,16 @@ def test_native_windows_has_no_gpu_from_2_11(install, tensorflow, names_wsl):
     install(WITHOUT_GPU)
     report = setup_report.examine_running(Setup({"tensorflow": tensorflow}, "3.10.9", "Windows", is_live=True))
     assert ([finding.code for finding in report.findings], "WSL2" in str(report)) == (["no-gpu"], names_wsl)
+
+
+@pytest.mark.parametrize(
+    ("devices", "verdict", "codes"),
+    [("[]", "unknown", ["no-gpu", "known-defect"]), ("[Space(device_type='GPU')]", "clean", ["known-defect"])],
+)
+def test_a_warning_about_the_release_says_nothing_of_the_gpu(install, devices, verdict, codes):
+    install(f"{WITHOUT_GPU}config.list_physical_devices = lambda: {devices}")
+    report = setup_report.examine_running(dataclasses.replace(MAC, packages=MAC.packages | {"tensorflow": "2.17.0"}))
+    assert (report.verdict, [finding.code for finding in report.findings]) == (verdict, codes)
 
 
 def test_keras_2_is_asked_for_but_missing(install):

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from placement_audit import diagnose
 from placement_audit.targets.defects import DEFECTS
-from placement_audit.troubleshoot.logs import crashes, messages
-from placement_audit.troubleshoot.logs import diagnosis as excerpt
+from placement_audit.troubleshoot.logs import crashes
+from placement_audit.troubleshoot.logs import reader as excerpt
+from placement_audit.troubleshoot.logs.normalize import literals
 from tests.troubleshoot.logs import texts
 
 CRASHES = [
@@ -189,7 +190,7 @@ def test_each_defect_is_known_by_its_records_pattern(defect, data):
 
 
 def test_each_defects_phrase_is_long_enough_to_mean_something():
-    assert [phrase for phrase in messages.phrases() if len(phrase) < 10] == []
+    assert [phrase for defect in WITH_MESSAGE for phrase in literals(defect.log_pattern) if len(phrase) < 10] == []
 
 
 MUTATION = "Mutation::Apply error: fanout 'Adam/AssignSubVariableOp_2' exist for missing node 'Adam/mul_9'."
@@ -210,3 +211,7 @@ def test_a_crash_points_at_the_defect_in_its_stack():
     report = diagnose(f"{stack}\nzsh: abort python")
     assert codes(report) == ["native-crash", "kernel-refusal"]
     assert "batch_dims" in report.findings[0].notes[-1]
+
+
+def test_each_crashs_phrases_are_long_enough_for_the_hashed_search():
+    assert [phrase for phrase in crashes.PHRASES if len(phrase) < 6] == []

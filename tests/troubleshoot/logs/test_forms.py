@@ -94,6 +94,21 @@ def test_zero_bytes_in_a_log_hide_nothing(added, verdict):
     assert piped(texts.step().encode() * 20 + added).verdict == verdict
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("added", [CONFLICT, "Killed\n", "Killed\r\n", "Bus error: 10"], ids=range(4))
+def test_single_byte_text_in_a_wide_log_is_not_passed_over(encoding, added):
+    log = (texts.step() + "训练开始了上\n").encode(encoding)
+    assert piped(log).verdict == "clean"
+    for mixed in (log * 30 + added.encode(), log * 900 + f"{added}\n".encode() + log):
+        report = piped(mixed)
+        assert report.verdict == "unknown"
+        assert f"Single-byte text was added to this {encoding[:6].upper()} file" in report.unchecked[0]
+
+
+def test_wide_text_is_found_in_the_middle_of_a_long_log():
+    assert piped(f"{texts.step()}{LONG}".encode() + f"Bus error: 10\n{LONG}".encode("utf-16")).verdict == "fails"
+
+
 def test_a_log_that_was_truncated_while_open_starts_with_zeros():
     assert content(piped(bytes(4001) + CONFLICT.encode())) == content(diagnose(CONFLICT))
 

@@ -146,3 +146,28 @@ def test_a_dense_layer_on_metal_may_have_lost_its_relu(start, activation, verdic
     report = diagnose(start + texts.step("net/dense/BiasAdd BiasAdd", f"net/dense/{activation} {activation}"))
     assert report.verdict == verdict
     assert [finding.layers for finding in report.wrong_numbers] == [("dense",)] * (verdict != "clean")
+
+
+DENSE = "net/dense/BiasAdd/ReadVariableOp ReadVariableOp", "net/dense/BiasAdd BiasAdd"
+
+
+@pytest.mark.parametrize(
+    ("between", "verdict"), [((), "wrong-numbers"), (("net/norm/add_1 AddV2",), "clean")], ids=["next", "later"]
+)
+def test_a_relu_that_is_a_layer_of_its_own_is_lost_too(between, verdict):
+    assert diagnose(texts.STARTUP + step(*DENSE, *between, "net/re_lu/Relu Relu")).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("start", "verdict"), [("/Users/me/train.py\n", "wrong-numbers"), ("", "unknown"), ("/home/me/train.py\n", "clean")]
+)
+def test_a_relu_in_a_log_that_does_not_name_its_gpu(start, verdict):
+    assert diagnose(start + step(*DENSE, "net/dense/Relu Relu")).verdict == verdict
+
+
+def test_a_masked_recurrent_layer_on_metal_is_not_clean():
+    kernel, lengths = "net/gru/CudnnRNNV3 CudnnRNNV3", "net/gru/Sum Sum CPU"
+    report = diagnose(texts.STARTUP + step(lengths, kernel))
+    assert (report.verdict, "ignores the mask" in report.unchecked[0]) == ("unknown", True)
+    assert diagnose(texts.STARTUP + step(kernel, "Sum Sum")).verdict == "clean"
+    assert diagnose("NVIDIA T4\n" + step(lengths, kernel)).verdict == "clean"

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from placement_audit import Report, diagnose
 from placement_audit.troubleshoot.logs import messages as errors
-from placement_audit.troubleshoot.logs.diagnosis import PHRASES
-from placement_audit.troubleshoot.logs.reader import BLOCK, LogReader, PhraseSearch
+from placement_audit.troubleshoot.logs.reader import BLOCK, PHRASES, LogReader, PhraseSearch
 from tests.troubleshoot.logs import test_errors, texts
 from tests.troubleshoot.logs.texts import CONFLICT, CPU, GPU, executed
 
@@ -107,6 +106,7 @@ def damaged(seed):
 def test_any_text_gets_a_sound_report(text, extra):
     report = diagnose(text + extra)
     assert Report.from_json(report.to_json()) == report
+    assert all(suggestion.id for suggestion in report.suggestions)
     node_names = [op.name for op in report.op_records]
     assert len(set(node_names)) == len(node_names)
     assert {name for edge in report.edge_records for name in edge[:2]} <= set(node_names)
