@@ -75,3 +75,12 @@ def test_argmax_still_ranks_minus_zero_below_zero():
     rows = np.array([[-0.0, 0.0, -1.0], [0.0, -0.0, 0.0], [-1e-30, -0.0, -np.inf], [-0.0, 1e-30, 0.0]], "float32")
     function = tf.function(lambda x: keras.ops.argmax(x, axis=-1), autograph=False)
     assert run_twice(function, [], [[rows]])["SelectV2"] == 1
+
+
+def test_a_huge_gradient_is_clipped_to_a_small_norm_and_not_to_zero():
+    import tensorflow as tf
+
+    from tests.fusions.steps import run_twice, values
+
+    clip = tf.function(lambda x: tf.clip_by_norm(x, 1e-3), autograph=False)
+    assert run_twice(clip, [], [[values(4) * size] for size in (1e-6, 1, 1e17)])["RealDiv"] == 1

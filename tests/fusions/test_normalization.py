@@ -173,3 +173,17 @@ def test_loss_scaling_sees_an_overflow_in_a_fused_normalizations_gradient():
     batches = [[values(4, 3), tf.constant(scale)] for scale in (1.0, float("inf"))]
     applied = run_twice(tf.function(step, autograph=False), model.weights, batches)
     assert (applied["All"], applied[BACKWARD]) == (1, 2)
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_the_statistics_keep_their_shape(keepdims):
+    import tensorflow as tf
+
+    from tests.fusions.steps import run_twice, values
+
+    @tf.function(autograph=False)
+    def normalize(x):
+        mean, variance = tf.nn.moments(x, [0, 1], keepdims=keepdims)
+        return tf.nn.batch_normalization(x, mean, variance, None, None, 1e-3), mean, variance
+
+    assert run_twice(normalize, [], [[values(4, 2, 3)]])[FORWARD] == 1

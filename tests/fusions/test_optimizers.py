@@ -150,3 +150,19 @@ def test_a_rate_that_float32_cannot_hold_is_not_given_to_the_kernel():
     import keras
 
     assert "ResourceApplyRMSProp" not in train(keras.optimizers.RMSprop(1e-4, rho=0.9999999), shapes=SHAPES[:1])
+
+
+def test_a_rate_in_the_look_ahead_alone_is_not_nesterovs_momentum():
+    import tensorflow as tf
+
+    from tests.fusions.steps import run_twice, values
+
+    weights, velocity = tf.Variable(values(3)), tf.Variable(values(3, seed=1))
+
+    @tf.function(autograph=False)
+    def update(gradient):
+        velocity.assign(velocity * 0.9 - gradient)
+        weights.assign_add(velocity * 0.9 - gradient * 0.1)
+        return ()
+
+    assert "ResourceApplyKerasMomentum" not in run_twice(update, [weights, velocity], [[values(3, seed=2)]])

@@ -147,6 +147,7 @@ class Body:
         self.notes: list[Note] = []
         self.selected = True  # False while a rewrite that the user left out runs, to guard what others have added
         self.moves = Moves()
+        self.dataflow: Any = None  # the fusions' view of it, which they share
         self.is_worth_unrolling: Callable[[Iterable[str]], bool] = lambda names: True
         # For each added node: the function and the node that it stands for, which give it a layer and a source line.
         self.sources: dict[str, tuple[str, str]] = {}

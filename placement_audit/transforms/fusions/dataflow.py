@@ -1,22 +1,23 @@
-"""A function as linked terms, with the means to find a formula in it and to put another in its place."""
+"""A function as linked terms, with the means to add terms and to put one in the place of another."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import math
 import re
-import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from placement_audit.graph.op_facts import ANONYMOUS, COMMUTATIVE, NO_LAUNCH, RESHAPES, VARIABLE_READS
+from placement_audit.compat.lazy import tf
+from placement_audit.compat.types import Proto
+from placement_audit.graph.op_facts import ANONYMOUS, NO_LAUNCH, RESHAPES, VARIABLE_READS
 from placement_audit.graph.trace import Shape
 from placement_audit.transforms.op import Refusal
 
 if TYPE_CHECKING:
-    from placement_audit.compat.types import Proto
     from placement_audit.transforms.engine.body import Body
 
 
@@ -43,18 +44,21 @@ PURE = UNARY | BROADCASTING | REDUCTIONS | RESHAPES | _OTHERS
 _SINGLE = PURE | {"ReadVariableOp"}
 _REMOVABLE = _SINGLE | {"Output", "BroadcastGradientArgs", "ShapeN", "Slice", "StatelessIf"}
 _GRADIENT = re.compile(r".*(Grad(V3)?|Backprop(Input|Filter)(V2)?)")  # a tape traces these for frozen layers too
-_PORTS = {"r1": 1, "r0": 0, "y": 0, "loss": 0}  # of the ops with several outputs whose shapes matter
-_DTYPES = {1: "float32", 2: "float64", 3: "int32", 9: "int64", 10: "bool", 14: "bfloat16", 19: "float16"}
-_STORAGE = {1: ("f", "float_val"), 2: ("d", "double_val"), 3: ("i", "int_val"), 9: ("q", "int64_val")}
 _MAX_CONSTANT = 16  # elements that are read
+LAUNCHES_SAVED = "_launches_saved"  # an attr of a function
+
+
+class NotFusable(Exception):
+    """Leaves one formula as it was traced."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NotFusable
 
 
 def as_float32(number: float) -> float:
-    return float(struct.unpack("f", struct.pack("f", number))[0]) if abs(number) < 3e38 else number * math.inf
-
-
-def is_static(shape: Shape) -> bool:
-    return shape is not None and None not in shape
+    return ctypes.c_float(number).value
 
 
 class Term:
@@ -62,68 +66,65 @@ class Term:
 
     def __init__(self, flow: Dataflow, name: str, op: str, node: Proto = None) -> None:
         self.flow, self.name, self.op, self.node = flow, name, op, node
-        self.reference = ""  # what a reader has among its inputs
+        self.reference = name  # what a reader has among its inputs
+        self.device: str = "" if node is None else node.device
         self.inputs: list[Term] = []
         self.readers: list[Term] = []  # one for each edge
         self.controls: dict[Term, None] = {}
         self.waiters: dict[Term, None] = {}
-        self.attrs: dict[str, Any] = {}  # of a new term; an Output's "port"
-        self.beside: Term = self  # the traced node that gives it a device, a layer and a source line
         self.is_removed = False
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
 
+    @property
+    def producer(self) -> Term:
+        return self.inputs[0] if self.op == "Output" else self
+
+    @property
+    def port(self) -> int:
+        return self.flow.body.outputs(self.producer.node).index(self.name) if self.op == "Output" else 0
+
     @functools.cached_property
     def shape(self) -> Shape:
-        if self.op != "Output":
-            return (self.flow.body.shapes(self.name) or [None])[0]
-        return self.flow.body.shape(self.name)
+        body = self.flow.body
+        return body.shape(self.name) if self.op == "Output" else (body.shapes(self.name) or [None])[0]
 
-    def attr(self, name: str, default: Any = None) -> Any:
-        """An attr that is a dtype, a number, a flag or a string."""
-        if self.node is None or name not in self.node.attr:
-            return self.attrs.get(name, default)
-        kind = self.node.attr[name].WhichOneof("value")
-        value = getattr(self.node.attr[name], kind)
-        return _DTYPES.get(value, "other") if kind == "type" else value.decode() if kind == "s" else value
+    @functools.cached_property
+    def attrs(self) -> dict[str, Any]:
+        from placement_audit.compat.graphs import attrs_of  # which imports TensorFlow
+
+        return {} if self.node is None else attrs_of(self.node)
 
     @property
-    def dtype(self) -> str | None:
-        """What the op computes in; for a Cast, what it gives."""
-        dtype = self.attr("T") or self.attr("dtype") or self.attr("DstT")
-        return dtype if isinstance(dtype, str) else None
-
-    @property
-    def device(self) -> str:
-        return self.beside.node.device if self.beside.node is not None else ""
+    def dtype(self) -> str:
+        """What the op computes in; for a Cast, what it gives. Empty if it has no such attr."""
+        return str(next(filter(None, map(self.attrs.get, ("T", "dtype", "DstT", "Tparams"))), ""))
 
     @functools.cached_property
     def numbers(self) -> tuple[Any, ...] | None:
         """The elements of a small constant."""
         if self.op == "Cast" and self.dtype == "float32" and (given := self.inputs[0].numbers) is not None:
             return tuple(map(as_float32, given))
-        if self.op != "Const" or self.node is None:
-            return self.attrs.get("value")
-        tensor = self.node.attr["value"].tensor
-        size = math.prod(dim.size for dim in tensor.tensor_shape.dim)
-        if size > _MAX_CONSTANT or tensor.dtype not in _STORAGE:
+        if self.op != "Const" or self.dtype not in ("float32", "float64", "int32", "int64"):
             return None
-        code, field = _STORAGE[tensor.dtype]
-        if tensor.tensor_content:
-            return struct.unpack(f"<{size}{code}", tensor.tensor_content)
-        listed = tuple(getattr(tensor, field)) or (0,)
-        return (listed + listed[-1:] * size)[:size]  # the last one repeats
+        tensor = self.node.attr["value"].tensor
+        is_small = math.prod(dim.size for dim in tensor.tensor_shape.dim) <= _MAX_CONSTANT
+        return tuple(tf.make_ndarray(tensor).ravel().tolist()) if is_small else None
 
     @property
     def number(self) -> float | None:
         """The value of a constant scalar."""
         return self.numbers[0] if self.numbers and self.shape == () else None
 
-    def past(self, ops: Iterable[str] = ()) -> Term:
+    @property
+    def is_pinned(self) -> bool:
+        return self.flow.body.is_pinned(self.node)
+
+    def past(self, *ops: str) -> Term:
         """What this is a copy of, also by way of these ops."""
         term = self
-        while term.op == "Identity" or term.op in ops or (term.op == "Cast" and term.attr("SrcT") == term.dtype):
+        while term.op == "Identity" or term.op in ops or (term.op == "Cast" and term.attrs["SrcT"] == term.dtype):
             term = term.inputs[0]
         return term
 
@@ -138,7 +139,7 @@ class Term:
         if self.op.startswith("Assign"):
             return True
         is_folded = self.op in PURE and all(each.op == "Const" for each in self.inputs)
-        return "float" in (self.dtype or "") and self.op not in (*NO_LAUNCH, "VarHandleOp") and not is_folded
+        return self.op not in NO_LAUNCH and self.op != "VarHandleOp" and not is_folded and "float" in self.dtype
 
 
 def postorder(roots: Iterable[Term], sources: Callable[[Term], Iterable[Term]]) -> Iterator[Term]:
@@ -161,95 +162,84 @@ def postorder(roots: Iterable[Term], sources: Callable[[Term], Iterable[Term]]) 
                 yield term
 
 
+def _in_order(terms: Iterable[Term]) -> list[Term]:
+    """Raises `Refusal` if an edit has made a cycle."""
+    return list(postorder((term for term in terms if not term.is_removed), lambda term: (*term.inputs, *term.controls)))
+
+
 class Dataflow:
-    """One FunctionDef. Edits change the terms alone, and drop whatever is no longer needed."""
+    """One FunctionDef. Until `write`, edits change the terms alone. They drop whatever is no longer needed."""
 
     def __init__(self, body: Body) -> None:
-        self.body, definition = body, body.definition
-        self.terms = [Term(self, node.name, node.op, node) for node in definition.node_def]
-        self.applied: list[Term] = []  # what `handle.applied` counts
-        self.edited: dict[Term, None] = {}  # whose edges have changed
-        self.spares: dict[Hashable, tuple[Term, Term]] = {}  # see `Maker.with_spare`
-        self._made: dict[Hashable, Term] = {}
-        self._named = {term.name: term for term in self.terms}
-        for argument in definition.signature.input_arg:
-            term = self._named[argument.name] = Term(self, argument.name, "_Arg")
-            term.reference = argument.name
-        for term in self.terms:
+        self.body, self.definition = body, body.definition
+        self.added: list[Term] = []
+        self.shared: dict[Hashable, Any] = {}  # what a `Maker` can use again
+        self._edited: dict[Term, None] = {}  # whose edges have changed
+        terms = [Term(self, node.name, node.op, node) for node in self.definition.node_def]
+        self._named = {term.name: term for term in terms} | {name: Term(self, name, "_Arg") for name in body.arguments}
+        for term in terms:
             self._link(term, term.node.input)
-        self.returns = {name: Term(self, name, "_Retval") for name in definition.ret}
-        for name, term in self.returns.items():
-            self._link(term, [definition.ret[name]])
-        self.effects = Term(self, "", "_Retval")  # waits for all that must run
-        self._link(self.effects, [f"^{name}" for name in sorted(definition.control_ret.values())])
-        self.drop_unused(self.terms)
-        self.needed = self.in_order()  # before any fusion
+        returns = self.definition.ret.items()
+        self._returns = [self._link(Term(self, name, "_Retval"), [reference]) for name, reference in returns]
+        effects = sorted(self.definition.control_ret.values())
+        self._effects = self._link(Term(self, "", "_Retval"), [f"^{name}" for name in effects])
+        self._drop_unused(terms)
+        self.terms = _in_order(terms)  # as of the last `write`
 
-    def _link(self, term: Term, references: Iterable[str]) -> None:
+    def _link(self, term: Term, references: Iterable[str]) -> Term:
         for reference in references:
             if reference[0] == "^":
                 source = self._named[reference[1:]]
                 term.controls[source] = source.waiters[term] = None
             else:
-                source = self._named.get(reference) or self._output(reference)
+                source = self._named.get(reference) or self._output(self._named[reference.partition(":")[0]], reference)
                 term.inputs.append(source)
                 source.readers.append(term)
+        return term
 
-    def _output(self, reference: str) -> Term:
-        name, argument, index = reference.split(":")
-        term = producer = self._named[name]
-        if producer.op not in _SINGLE:
-            term = Term(self, reference, "Output")
-            term.attrs["port"] = int(index) if argument in ("output", "components") else _PORTS.get(argument)
-            term.inputs.append(producer)
-            producer.readers.append(term)
-        term.reference = reference
-        self._named[reference] = term
+    def _output(self, producer: Term, reference: str) -> Term:
+        term = producer if producer.op in _SINGLE else self._link(Term(self, reference, "Output"), [producer.name])
+        term.reference, self._named[reference] = reference, term
         return term
 
     def of_type(self, *ops: str) -> Iterator[Term]:
-        """The traced nodes that are still there when their turn comes, but for those that the user put on the CPU."""
-        return (term for term in self.needed if term.op in ops and not term.is_removed and not self.is_pinned(term))
+        """Those that are still there when their turn comes, but for those that the user put on the CPU."""
+        return (term for term in self.terms if term.op in ops and not term.is_removed and not term.is_pinned)
 
-    def is_pinned(self, term: Term) -> bool:
-        return term.beside.node is not None and self.body.is_pinned(term.beside.node)
+    def add(self, node: Proto) -> list[Term]:
+        """The terms for the outputs of a new node; if it has none, the node's own."""
+        term = self._named[node.name] = self._link(Term(self, node.name, node.op, node), node.input)
+        outputs = [self._output(term, reference) for reference in self.body.outputs(node)]
+        self.added += dict.fromkeys([term, *outputs])
+        return outputs or [term]
 
-    def has_kernel(self, op: str, **attrs: str) -> bool:
-        return self.body.target.kernels.find(op, "GPU", attrs or {"T": "float32"}) is not None
-
-    def in_order(self) -> list[Term]:
-        """Raises `Refusal` if an edit has made a cycle."""
-        live = (term for term in self.terms if not term.is_removed)
-        return list(postorder(live, lambda term: itertools.chain(term.inputs, term.controls)))
-
-    def add(self, beside: Term, op: str, inputs: Sequence[Term], shape: Shape, attrs: dict[str, Any]) -> Term:
-        """A new term. An equal one that has no effect is made only once."""
-        key = (op, beside.device, shape, *inputs, *attrs.items())
-        if op in PURE and key in self._made and not self._made[key].is_removed:
-            return self._made[key]
-        if any(each.is_removed for each in inputs):
-            raise Refusal("one fusion needs what another has absorbed")
-        term = self._made[key] = Term(self, f"{beside.beside.name}/{op}", op)
-        term.beside, term.shape, term.attrs, term.inputs = beside.beside, shape, attrs, list(inputs)
-        for source in inputs:
-            source.readers.append(term)
-        self.terms.append(term)
-        return term
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If `NotFusable` is raised, take back what was added. So nothing may be replaced before all is made."""
+        start = len(self.added)
+        try:
+            yield
+        except NotFusable:
+            for term in reversed(self.added[start:]):
+                self._remove(term)
 
     def wait(self, term: Term, controls: Iterable[Term]) -> Term:
         for control in controls:
-            term.controls[control] = control.waiters[term] = self.edited[term] = None
+            term.controls[control] = control.waiters[term] = self._edited[term] = None
         return term
+
+    def applied(self, term: Term) -> None:
+        self.body.applied(term.producer.node)
 
     def replace(self, old: Term, new: Term) -> None:
         """Whatever read `old`, or waited for it, has `new` instead."""
         for reader in old.readers:
             reader.inputs[reader.inputs.index(old)] = new
             new.readers.append(reader)
-            self.edited[reader] = None
+            self._edited[reader] = None
         old.readers = []
-        self._hand_over_waiters(old, [new.inputs[0] if new.op == "Output" else new])
-        self.drop_unused([old])
+        self._hand_over_waiters(old, [new.producer])
+        self._drop_unused([old])
 
     def replace_writes(self, writes: Sequence[Term], chain: Sequence[Term]) -> None:
         """Have the terms of `chain` run one after the other, in the place of these writes."""
@@ -258,12 +248,12 @@ class Dataflow:
             self.wait(later, [earlier])
         for write in writes:
             self._hand_over_waiters(write, chain[-1:])
-        self.drop_unused([source for write in writes for source in self._remove(write)])
+        self._drop_unused([source for write in writes for source in self._remove(write)])
 
     def _hand_over_waiters(self, old: Term, heirs: Iterable[Term]) -> None:
         for waiter in old.waiters:
             del waiter.controls[old]
-            self.edited[waiter] = None
+            self._edited[waiter] = None
             self.wait(waiter, heirs)
         old.waiters = {}
 
@@ -275,7 +265,7 @@ class Dataflow:
             del control.waiters[term]
         return [*term.inputs, *term.controls]
 
-    def drop_unused(self, candidates: Iterable[Term]) -> None:
+    def _drop_unused(self, candidates: Iterable[Term]) -> None:
         pending = list(candidates)
         while pending:
             term = pending.pop()
@@ -286,177 +276,105 @@ class Dataflow:
             if not term.waiters:
                 pending += self._remove(term)
 
-    def changes(self) -> tuple[list[Term], list[Term]]:
-        """The traced nodes that were absorbed, and the new ones, each after its inputs."""
-        self.drop_unused(self.terms)
-        added = [term for term in self.in_order() if term.node is None and not term.reference and term.op != "_Arg"]
-        return [term for term in self.needed if term.is_removed], added
+    def write(self) -> None:
+        """Carry the edits over to the FunctionDef."""
+        definition, before = self.definition, self.terms
+        self._drop_unused(self.added)
+        self.terms = _in_order([*before, *self.added])
+        for term in self._edited:
+            if term.node is not None and not term.is_removed:
+                term.node.input[:] = [*(each.reference for each in term.inputs), *(f"^{x.name}" for x in term.controls)]
+        definition.ret.update({term.name: term.inputs[0].reference for term in self._returns})
+        effects = [term.name for term in self._effects.controls if term.node is not None]
+        definition.signature.control_output[:] = effects
+        definition.control_ret.clear()
+        definition.control_ret.update({name: name for name in effects})
+        absorbed = sum(term.launches for term in before if term.is_removed)
+        definition.attr[LAUNCHES_SAVED].i += absorbed - sum(term.launches for term in self.added if not term.is_removed)
+        self._delete(self.body.nodes.keys() - {term.name for term in self.terms})
+        self.added, self.shared, self._edited = [], {}, {}
+        self.body.refresh()
+
+    def _delete(self, names: set[str]) -> None:
+        places = {f"loc:@{name}".encode() for name in names}
+        for position, node in reversed(list(enumerate(self.definition.node_def))):
+            if node.name in names:
+                del self.definition.node_def[position]
+            elif "_class" in node.attr:
+                node.attr["_class"].list.s[:] = [place for place in node.attr["_class"].list.s if place not in places]
 
 
 Operand = Term | float | tuple[int, ...]
+_ATTR_FIELDS = {bool: "b", int: "i", float: "f", bytes: "s"}
 
 
 class Maker:
-    """Adds terms beside a traced one. A float stands for a float32 constant, an int or a tuple for an int32 one."""
+    """Adds terms beside a traced one, which gives them a device, a layer and a source line.
+
+    A float stands for a float32 constant, an int or a tuple for an int32 one. An attr that is a str names a dtype, and
+    those that the operands tell need not be given. An op that the GPU lacks raises `NotFusable`.
+    """
 
     def __init__(self, beside: Term) -> None:
         self.beside, self.flow = beside, beside.flow
 
-    def __call__(self, op: str, *operands: Operand, shape: Shape = (), **attrs: Any) -> Term:
-        """An op with a `T`, which is float32 unless it is given."""
-        return self.raw(op, *operands, shape=shape, **{"T": "float32", **attrs})
+    def __call__(self, op: str, *operands: Operand, shape: Shape = None, **attrs: Any) -> Term:
+        """The shape is by default that of the first operand of the highest rank. Equal pure terms are made once."""
+        inputs = list(map(self.term, operands))
+        if shape is None:
+            shape = max((each.shape for each in inputs), key=lambda each: math.inf if each is None else len(each))
+        key = op, self.beside.device, shape, *inputs, *attrs.items()
+        term: Term | None = self.flow.shared.get(key)
+        if op not in PURE or term is None or term.is_removed:
+            term = self.flow.shared[key] = self.outputs(op, inputs, [shape], **attrs)[0]
+        return term
 
-    def raw(self, op: str, *operands: Operand, shape: Shape = (), **attrs: Any) -> Term:
-        return self.flow.add(self.beside, op, list(map(self.term, operands)), shape, attrs)
+    def outputs(self, op: str, inputs: Sequence[Term], shapes: Sequence[Shape], **attrs: Any) -> list[Term]:
+        require(not any(each.is_removed for each in inputs))  # another fusion may have absorbed one
+        body, beside = self.flow.body, self.beside.node
+        attrs |= self._inferred_attrs(op, inputs)
+        dtypes = {name: attrs.pop(name) for name, value in list(attrs.items()) if isinstance(value, str)}
+        node = body.new_node(op, beside, [each.reference for each in inputs], **dtypes)
+        if op == "Const":
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(attrs.pop("value"), dtypes["dtype"]))
+        for name, value in attrs.items():
+            setattr(node.attr[name], _ATTR_FIELDS[type(value)], value)
+        body.adopt(node, (body.call.function, beside.name), shapes[: len(body.outputs(node))])
+        made = self.flow.add(node)
+        require(body.has_kernel(node))
+        return made
+
+    def _inferred_attrs(self, op: str, inputs: Sequence[Term]) -> dict[str, Any]:
+        from placement_audit.compat.graphs import op_def  # which imports TensorFlow
+
+        arguments = op_def(op).input_arg
+        surplus = len(inputs) - len(arguments)  # only the first can be a list
+        pairs = zip(arguments, inputs[surplus:], strict=True)
+        dtypes = {each.type_attr: self.flow.body.dtype(given.reference) for each, given in pairs if each.type_attr}
+        return dtypes | {each.number_attr: surplus + 1 for each in arguments if each.number_attr}
 
     def term(self, operand: Operand) -> Term:
         if isinstance(operand, Term):
             return operand
-        if isinstance(operand, tuple):
-            return self.raw("Const", shape=(len(operand),), dtype="int32", value=operand)
-        if isinstance(operand, int):
-            return self.raw("Const", dtype="int32", value=(operand,))
-        return self.raw("Const", dtype="float32", value=(as_float32(operand),))
+        shape = (len(operand),) if isinstance(operand, tuple) else ()
+        return self("Const", shape=shape, dtype="float32" if isinstance(operand, float) else "int32", value=operand)
 
-    def output(self, term: Term, port: int, shape: Shape) -> Term:
-        term.attrs.setdefault("shapes", {})[port] = shape
-        return self.raw("Output", term, shape=shape, port=port)
-
-    def cast(self, term: Term, source: str, dtype: str) -> Term:
-        return self.raw("Cast", term, shape=term.shape, SrcT=source, DstT=dtype)
+    def total(self, terms: Sequence[Term]) -> Term:
+        return self("AddN", *terms) if len(terms) > 1 else terms[0]
 
     def read(self, handle: Term, shape: Shape, after: Term) -> Term:
-        return self.flow.wait(self.raw("ReadVariableOp", handle, shape=shape, dtype="float32"), [after])
+        return self.flow.wait(self("ReadVariableOp", handle, shape=shape, dtype="float32"), [after])
 
     def scratch(self, value: Term) -> tuple[Term, Term]:
         """A variable that lasts for this call alone: its handle, and the write that gives it this value."""
-        handle = self.raw("VarHandleOp", dtype="float32", shared_name=ANONYMOUS, held=value.shape)
-        return handle, self.raw("AssignVariableOp", handle, value, dtype="float32")
+        handle = self("VarHandleOp", shape=(), dtype="float32", shared_name=ANONYMOUS.encode())
+        handle.producer.node.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+        return handle, self("AssignVariableOp", handle, value)
 
     def with_spare(self, like: Term, kernel: Callable[[Term], Term]) -> Term:
-        """For a kernel that wants one variable more than is needed. Those of one shape take turns with it."""
-        key = like.shape if is_static(like.shape) else like, self.beside.device
-        handle, last = self.flow.spares.get(key) or self.scratch(like)
-        self.flow.spares[key] = handle, (made := self.flow.wait(kernel(handle), [last]))
+        """For a kernel that wants one variable more than is needed. Those of one static shape take turns with it."""
+        key = like.shape, self.beside.device
+        handle, last = self.flow.shared.get(key) or self.scratch(like)
+        made = self.flow.wait(kernel(handle), [last])
+        self.flow.shared[key] = handle, made
         return made
-
-
-# Patterns are written as the arithmetic that they find.
-
-Found = Mapping[str, Term]
-_SYNONYMS = {"Add": "AddV2", "Div": "RealDiv"}
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """With nothing given, it matches any tensor. A name that occurs twice stands for the same value."""
-
-    name: str = ""
-    op: str = ""
-    operands: tuple[Pattern, ...] = ()
-    test: Callable[[Term, Found], bool] | None = None
-    choices: tuple[Pattern, ...] = ()
-
-    def __add__(self, other: Pattern) -> Pattern:
-        return call("AddV2", self, other)
-
-    def __sub__(self, other: Pattern) -> Pattern:
-        return call("Sub", self, other)
-
-    def __mul__(self, other: Pattern) -> Pattern:
-        return call("Mul", self, other)
-
-    def __truediv__(self, other: Pattern) -> Pattern:
-        return call("RealDiv", self, other)
-
-    def __neg__(self) -> Pattern:
-        return call("Neg", self)
-
-    def __or__(self, other: Pattern) -> Pattern:
-        return Pattern(choices=(self, other))
-
-    def named(self, name: str) -> Pattern:
-        return replace(self, name=name)
-
-    def match(self, term: Term) -> Found | None:
-        return next(self.matches(term, {}), None)
-
-    def matches(self, term: Term, found: Found) -> Iterator[Found]:
-        term = term.past()
-        if self.name in found:
-            if is_same(found[self.name], term):
-                yield found
-            return
-        op, operands = _spelled(term)
-        if (self.op and op != self.op) or (self.test and not self.test(term, found)):
-            return
-        found = {**found, self.name: term} if self.name else found
-        if self.choices:
-            for choice in self.choices:
-                yield from choice.matches(term, found)
-            return
-        yield from _all(self.operands, operands, found)
-        if self.operands and op in COMMUTATIVE:
-            yield from _all(self.operands, operands[::-1], found)
-
-
-def _all(patterns: Sequence[Pattern], terms: Sequence[Term], found: Found) -> Iterator[Found]:
-    if not patterns:
-        yield found
-    elif terms:
-        for further in patterns[0].matches(terms[0], found):
-            yield from _all(patterns[1:], terms[1:], further)
-
-
-def _spelled(term: Term) -> tuple[str, Sequence[Term]]:
-    """The op and its operands, whichever way they were written. A read's second operand is the write before it."""
-    if term.op == "ReadVariableOp" and (write := term.write_among(term.controls)):
-        return term.op, [term.inputs[0], write]
-    if term.op == "AddN" and len(term.inputs) == 2:
-        return "AddV2", term.inputs
-    if term.op == "BiasAdd":  # Keras's `add` makes one where all dimensions but one are 1
-        value, bias = term.inputs[0], term.inputs[1].past(("Squeeze", "Reshape"))
-        if is_static(value.shape) and value.shape == bias.shape:
-            return "AddV2", [value, bias]
-    return _SYNONYMS.get(term.op, term.op), term.inputs
-
-
-def is_same(first: Term, second: Term) -> bool:
-    if first.op == second.op == "ReadVariableOp":
-        return first.inputs == second.inputs and first.controls == second.controls
-    return first is second or (first.number is not None and first.number == second.number)
-
-
-def call(op: str, *operands: Pattern) -> Pattern:
-    return Pattern(op=op, operands=operands)
-
-
-def scalar(name: str) -> Pattern:
-    return Pattern(name, test=lambda term, _: term.shape == ())
-
-
-def constant(name: str) -> Pattern:
-    return Pattern(name, test=lambda term, _: term.number is not None)
-
-
-def exactly(number: float) -> Pattern:
-    return Pattern(test=lambda term, _: term.number == as_float32(number))
-
-
-def write(op: str, variable: str, value: Pattern) -> Pattern:
-    """An assignment, which is found as "`variable`.write". Its handle is found as `variable`."""
-    return call(op, Pattern(variable), value).named(f"{variable}.write")
-
-
-def before(variable: str) -> Pattern:
-    """Inside the value of a `write`: what the variable holds until then."""
-
-    def is_current(read: Term, found: Found) -> bool:
-        return read.write_among(read.waiters) is found[f"{variable}.write"]
-
-    return Pattern(f"{variable}.before", "ReadVariableOp", (Pattern(variable),), is_current)
-
-
-def after(assignment: Pattern) -> Pattern:
-    """What the variable holds once this `write` has run."""
-    return call("ReadVariableOp", Pattern(), assignment)

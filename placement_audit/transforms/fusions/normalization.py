@@ -9,33 +9,13 @@ from typing import Any
 
 from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.graph.op_facts import RESHAPES
+from placement_audit.graph.sizes import is_static
 from placement_audit.transforms.cases import Draw
-from placement_audit.transforms.fusions import gradients
-from placement_audit.transforms.fusions.dataflow import (
-    Dataflow,
-    Found,
-    Maker,
-    Operand,
-    Pattern,
-    Term,
-    call,
-    constant,
-    is_static,
-)
-from placement_audit.transforms.fusions.gradients import MEAN_WEIGHT, Backward
-from placement_audit.transforms.fusions.sizes import (
-    ONE,
-    AxisLength,
-    Dims,
-    Sizes,
-    aligned,
-    axes_of,
-    measured,
-    product,
-    reshaped,
-    shape_operand,
-    static,
-)
+from placement_audit.transforms.fusions.dataflow import Dataflow, Operand, Term, require
+from placement_audit.transforms.fusions.gradients import MEAN_WEIGHT, SEED, Backward, backward_passes
+from placement_audit.transforms.fusions.matching import Found, Pattern, call, constant
+from placement_audit.transforms.fusions.shortcuts import drop_needless_sums
+from placement_audit.transforms.fusions.sizes import Dims, SizedMaker, Sizes, aligned, axes_of, static
 
 _X, _MEAN, _BETA = Pattern("x"), Pattern("mean"), Pattern("beta")
 _ROOT = call("Rsqrt", Pattern("variance") + constant("epsilon")).named("root")
@@ -49,7 +29,7 @@ _DEVIATION = call("SquaredDifference", _X, _BATCH_MEAN) | call("Square", _X - _B
 _CORRECTED = call(
     "Maximum", (Pattern("raw", "Mean") - call("Square", Pattern("drift", "Mean"))).named("corrected"), Pattern("floor")
 )
-_HALVES = ("float16", "bfloat16")
+_FORWARD, _BACKWARD = "FusedBatchNormV3", "FusedBatchNormGradV3"
 
 
 @dataclass
@@ -62,14 +42,14 @@ class _Normalization:
 
     @property
     def per_channel(self) -> Dims:
-        return tuple(size if axis in self.kept else ONE for axis, size in enumerate(self.dims))
+        return tuple(size if axis in self.kept else 1 for axis, size in enumerate(self.dims))
 
     @property
     def affine(self) -> list[Term]:
         return [self.found[name] for name in ("gamma", "beta") if name in self.found]
 
     def spans_channels(self, term: Term) -> bool:
-        return _spread(term, len(self.dims)) == static(self.per_channel)
+        return term.shape is not None and aligned(term.shape, len(self.dims)) == static(self.per_channel)
 
     @property
     def kernel_scales(self) -> bool:
@@ -77,25 +57,20 @@ class _Normalization:
         return all(self.spans_channels(x) and is_static(x.shape) and _is_given(x) for x in self.affine)
 
 
-def _spread(term: Term, rank: int) -> tuple[int | None, ...] | None:
-    return None if term.shape is None else (1,) * (rank - len(term.shape)) + term.shape
-
-
 def _is_given(term: Term) -> bool:
-    return term.past((*RESHAPES, "Cast")).op in ("ReadVariableOp", "Const", "_Arg")
+    return term.past(*RESHAPES, "Cast").op in ("ReadVariableOp", "Const", "_Arg")
 
 
 def fuse_normalizations(flow: Dataflow) -> None:
-    if not all(flow.has_kernel(op, T="float32", U="float32") for op in ("FusedBatchNormV3", "FusedBatchNormGradV3")):
-        return
+    drop_needless_sums(flow)
     sizes = Sizes()
-    gradients.drop_needless_sums(flow, sizes)
-    flow.applied.clear()
     for root in flow.of_type("Rsqrt"):
-        norm = next(_normalizations(root, sizes), None) if root.dtype == "float32" else None
-        passes = _backward_passes(norm) if norm else None
-        if norm and passes is not None:
-            _Kernels(norm, passes).fuse()
+        if root.dtype == "float32" and (norm := next(_normalizations(root, sizes), None)):
+            with flow.attempt():
+                _Kernels(norm, sizes).fuse()
+    for term in flow.added:
+        if term.op in (_FORWARD, _BACKWARD) and any(output.readers for output in term.readers):
+            flow.applied(term)
 
 
 def _normalizations(root: Term, sizes: Sizes) -> Iterator[_Normalization]:
@@ -111,13 +86,13 @@ def _normalizations(root: Term, sizes: Sizes) -> Iterator[_Normalization]:
 
 
 def _of_batch(y: Term, found: Found, dims: Dims) -> _Normalization | None:
-    mean, variance = found["mean"].past(RESHAPES), found["variance"].past(RESHAPES)
+    mean, variance = found["mean"].past(*RESHAPES), found["variance"].past(*RESHAPES)
     if correction := _correction(variance, len(dims)):
         variance, found = correction["raw"], {**found, **correction}
     if not mean.op == variance.op == "Mean" or mean.inputs[0].past() is not found["x"]:
         return None
     axes, whole = axes_of(mean, len(dims)), next(_DEVIATION.matches(variance.inputs[0], found), None)
-    if not axes or not whole or axes != axes_of(variance, len(dims)) or whole["inner mean"].past(RESHAPES) is not mean:
+    if not axes or not whole or axes != axes_of(variance, len(dims)) or whole["inner mean"].past(*RESHAPES) is not mean:
         return None
     norm = _Normalization(y, whole, dims, tuple(axis for axis in range(len(dims)) if axis not in axes), True)
     statistics = [whole[name] for name in ("mean", "variance", "inner mean")]
@@ -129,7 +104,7 @@ def _of_batch(y: Term, found: Found, dims: Dims) -> _Normalization | None:
 def _correction(variance: Term, rank: int) -> Found | None:
     """The parts of a variance whose correction is 0 but for rounding."""
     found = _CORRECTED.match(variance)
-    if not found or found["floor"].past(("Cast",)).number != 0:
+    if not found or found["floor"].past("Cast").number != 0:
         return None
     square, drift = found["raw"].inputs[0], found["drift"]
     is_of_deviations = square.op == "Square" and square.inputs[0] is drift.inputs[0]
@@ -137,28 +112,29 @@ def _correction(variance: Term, rank: int) -> Found | None:
 
 
 def _broadcasts_into(term: Term, dims: Dims) -> bool:
-    shape = _spread(term, len(dims))
-    if shape is None or None in shape or len(shape) > len(dims):
+    if term.shape is None or len(term.shape) > len(dims):
         return False
-    return all(size in (1, whole.static) for size, whole in zip(shape, dims, strict=True))
+    return all(size in (1, whole) for size, whole in zip(aligned(term.shape, len(dims)), dims, strict=True))
 
 
 def _with_given_statistics(y: Term, found: Found, dims: Dims) -> _Normalization | None:
     if not _broadcasts_into(found["mean"], dims):
         return None
-    kept = tuple(axis for axis, size in enumerate(_spread(found["mean"], len(dims)) or ()) if size != 1)
+    kept = tuple(axis for axis, size in enumerate(aligned(found["mean"].shape or (), len(dims))) if size != 1)
     norm = _Normalization(y, found, dims, kept, False)
     return norm if norm.spans_channels(found["variance"]) and norm.kernel_scales else None
 
 
-def _backward_passes(norm: _Normalization) -> list[Backward] | None:
-    """None if anything else needs what the kernel keeps to itself, as a gradient of the gradient does."""
+def _backward_passes(norm: _Normalization) -> list[Backward]:
+    """Nothing else may need what the kernel keeps to itself, as a gradient of the gradient does."""
     found = norm.found
-    x, mean, variance, gamma, dy = 1.37, 0.59, 0.83, 1.71 if "gamma" in found else 1.0, gradients.SEED
-    root = (variance + (found["epsilon"].number or 0.0)) ** -0.5 if (found["epsilon"].number or 0.0) >= 0 else math.nan
+    x, mean, variance, gamma, dy = 1.37, 0.59, 0.83, 1.71 if "gamma" in found else 1.0, SEED
+    epsilon = found["epsilon"].number or 0.0
+    require(epsilon >= 0)
+    root = (variance + epsilon) ** -0.5
     given = {"x": x, "mean": mean, "inner mean": mean, "variance": variance, "gamma": gamma, "root": root}
     values = {found[name]: value for name, value in given.items() if name in found}
-    values |= {found["mean"].past(RESHAPES): mean} if norm.is_training else {}
+    values |= {found["mean"].past(*RESHAPES): mean} if norm.is_training else {}
     values |= {found["beta"]: 0.43} if "beta" in found else {}
     if "drift" in found:
         tests = (each for each in found["corrected"].readers if each.op == "GreaterEqual")
@@ -172,140 +148,118 @@ def _backward_passes(norm: _Normalization) -> list[Backward] | None:
     parameters = {found["gamma"]: dy * (x - mean) * root} if "gamma" in found else {}
     parameters |= {found["beta"]: dy} if "beta" in found and norm.kernel_scales else {}
     factors = found["scale"], found.get("centred", found["x"])
-    return gradients.backward_passes(norm.y, factors, values, dx, parameters, hidden=found["root"])
+    return backward_passes(norm.y, factors, values, dx, parameters, hidden=found["root"])
 
 
 class _Kernels:
     """The kernel takes rank 4, with the channels last or second, so x is viewed as that."""
 
-    def __init__(self, norm: _Normalization, passes: Sequence[Backward]) -> None:
-        self.norm, self.passes, self.make, self.flow = norm, passes, Maker(norm.y), norm.y.flow
-        self.dtype = self._narrowest()
+    def __init__(self, norm: _Normalization, sizes: Sizes) -> None:
+        self.norm, self.make, self.flow = norm, SizedMaker(norm.y, sizes), norm.y.flow
+        self.passes = _backward_passes(norm)
+        self.is_narrow = self._can_narrow()
         dims, kept = norm.dims, norm.kept
         others = tuple(axis for axis in range(len(dims)) if axis not in kept)
-        self.order = tuple(range(len(dims)))
-        if not norm.is_training and passes:  # this gradient wants the channels last
+        self.others, self.order = [dims[axis] for axis in others], tuple(range(len(dims)))
+        if not norm.is_training and self.passes:  # this gradient wants the channels last
             self.order = others + kept
         elif kept and kept[-1] - kept[0] >= len(kept):
             self.order = kept + others
         start = self.order.index(kept[0]) if kept else len(dims)
-        self.ordered = ordered = tuple(dims[axis] for axis in self.order)
-        outer, self.channels, inner = map(
-            product, (ordered[:start], [dims[i] for i in kept], ordered[start + len(kept) :])
-        )
-        self.rows = product((outer, inner))
-        self.layout = "NHWC" if inner == ONE else "NCHW"
-        self.view: Dims = (outer, ONE, ONE, self.channels) if inner == ONE else (outer, self.channels, inner, ONE)
-        if len(dims) == 4 and len(kept) == 1 and start == self.layout.index("C"):
-            self.view = ordered
+        self.ordered = tuple(dims[axis] for axis in self.order)
+        outer, inner = math.prod(self.ordered[:start]), math.prod(self.ordered[start + len(kept) :])
+        self.channels = (math.prod(norm.per_channel),)
+        layout = b"NHWC" if inner == 1 else b"NCHW"
+        self.view: Dims = (outer, 1, 1, *self.channels) if inner == 1 else (outer, *self.channels, inner, 1)
+        if len(dims) == 4 and len(kept) == 1 and start == layout.index(b"C"):
+            self.view = self.ordered
+        self.attrs = {"epsilon": norm.found["epsilon"].number, "data_format": layout, "is_training": norm.is_training}
 
-    def _narrowest(self) -> str:
+    def _can_narrow(self) -> bool:
         """Keras casts 16 bits to float32 and back, which the kernel does by itself."""
-        x = self.norm.found["x"]
-        dtype: str = x.attr("SrcT") if x.op == "Cast" else ""
-        results = [self.norm.y, *(each.dx for each in self.passes if each.dx)]
-        is_narrowed = (
-            dtype in _HALVES
+        x, kernels = self.norm.found["x"], self.flow.body.target.kernels
+        dtype, results = x.attrs.get("SrcT"), [self.norm.y, *(each.dx for each in self.passes if each.dx)]
+        return (
+            dtype in ("float16", "bfloat16")
             and self.norm.kernel_scales
-            and all(
-                self.flow.has_kernel(op, T=dtype, U="float32") for op in ("FusedBatchNormV3", "FusedBatchNormGradV3")
-            )
-            and all(each.dy.op == "Cast" and each.dy.attr("SrcT") == dtype and not each.others for each in self.passes)
-            and all(r.op == "Shape" or (r.op == "Cast" and r.dtype == dtype) for each in results for r in each.readers)
+            and all(kernels.find(op, "GPU", {"T": dtype, "U": "float32"}) for op in (_FORWARD, _BACKWARD))
+            and all(each.dy.attrs.get("SrcT") == dtype and not each.others for each in self.passes)
+            and all(r.op == "Shape" or r.attrs.get("DstT") == dtype for each in results for r in each.readers)
         )
-        return dtype if is_narrowed else "float32"
 
     def _viewed(self, term: Term) -> Term:
-        term = term if self.dtype == "float32" else term.inputs[0]
+        term = term.inputs[0] if self.is_narrow else term
         if self.order != tuple(sorted(self.order)):
-            term = self.make("Transpose", term, self.order, shape=static(self.ordered), T=self.dtype)
-        return term if self.view is self.ordered else reshaped(self.make, term, self.view, self.dtype)
+            term = self.make("Transpose", term, self.order, shape=static(self.ordered))
+        return term if self.view is self.ordered else self.make.reshaped(term, self.view)
 
-    def _restored(self, make: Maker, kernel: Term) -> Term:
-        term = make.output(kernel, 0, static(self.view))
-        term = term if self.view is self.ordered else reshaped(make, term, self.ordered, self.dtype)
+    def _restored(self, make: SizedMaker, term: Term) -> Term:
+        term = term if self.view is self.ordered else make.reshaped(term, self.ordered)
         if self.order != tuple(sorted(self.order)):
             back = tuple(map(self.order.index, sorted(self.order)))
-            term = make("Transpose", term, back, shape=static(self.norm.dims), T=self.dtype)
-        return term if self.dtype == "float32" else make.cast(term, self.dtype, "float32")
-
-    def _replace(self, old: Term, new: Term) -> None:
-        casts = [each for each in old.readers if each.op == "Cast"] if self.dtype != "float32" else []
-        self.flow.replace(old, new)
-        for cast in casts:
-            self.flow.replace(cast, new.inputs[0])
+            term = make("Transpose", term, back, shape=static(self.norm.dims))
+        return make("Cast", term, DstT="float32") if self.is_narrow else term
 
     def _vector(self, term: Term | None, default: float = 0.0) -> Term:
         if term is None:
-            shape = static([self.channels])
-            return self.make(
-                "Fill", shape_operand(self.make, [self.channels]), default, shape=shape, index_type="int32"
-            )
-        return reshaped(self.make, term.past(RESHAPES), [self.channels])
+            return self.make("Fill", self.channels, default, shape=static(self.channels))
+        return self.make.reshaped(term.past(*RESHAPES), self.channels)
 
-    def _bessel(self) -> Operand:
-        """The kernel's variance is larger than Keras 3's by this factor."""
-        make, (factor, unknowns) = self.make, self.rows
-        if not unknowns or not factor:
-            return factor / max(factor - 1, 1)
-        count = make.cast(make.term(measured(make, AxisLength(1, unknowns))), "int32", "float32")
-        fewer = make("Sub", count, 1 / factor)
-        return make("RealDiv", count, fewer if factor > 1 else make("Maximum", fewer, 1.0))
+    def _kernel(self, make: SizedMaker, op: str, *inputs: Term) -> list[Term]:
+        shapes = [static(self.view), *[static(self.channels)] * (4 if op == _FORWARD else 2), None, None]
+        return make.outputs(op, inputs, shapes, **self.attrs)
 
     def fuse(self) -> None:
-        norm, make, found, shape = self.norm, self.make, self.norm.found, static([self.channels])
+        norm, make, found = self.norm, self.make, self.norm.found
         inside = found if norm.kernel_scales else {}
         x, scale = self._viewed(found["x"]), self._vector(inside.get("gamma"), 1.0)
         if norm.is_training:
-            statistics = [make.raw("Const", shape=(0,), dtype="float32", value=())] * 2
+            given = [make("Const", shape=(0,), dtype="float32", value=())] * 2
         else:
-            statistics = [self._vector(found["mean"]), self._vector(found["variance"])]
-        attrs: dict[str, Any] = {"T": self.dtype, "U": "float32", "epsilon": found["epsilon"].number}
-        attrs |= {"data_format": self.layout, "is_training": norm.is_training}
-        offset = self._vector(inside.get("beta"))
-        kernel = make("FusedBatchNormV3", x, scale, offset, *statistics, **attrs)
-        self.flow.applied.append(kernel)
-        y = normalized = self._restored(make, kernel)
+            given = [self._vector(found["mean"]), self._vector(found["variance"])]
+        y, mean, variance, *saved = self._kernel(make, _FORWARD, x, scale, self._vector(inside.get("beta")), *given)
+        y = normalized = self._restored(make, y)
         for op, name in ("Mul", "gamma"), ("AddV2", "beta"):
-            y = make(op, y, found[name], shape=y.shape) if name in found and not inside else y
-
-        saved = [make.output(kernel, port, shape) for port in (3, 4)] if norm.is_training else statistics
-        operands = [x, scale, *saved, make.output(kernel, 5, None)]
-        edits = [edit for each in self.passes for edit in self._gradients(each, operands, attrs, normalized)]
-        edits += self._statistics(kernel) if norm.is_training else []
-        self._replace(norm.y, y)
+            y = make(op, y, found[name]) if name in found and not inside else y
+        operands = [x, scale, *(saved[:2] if norm.is_training else given), saved[2]]
+        edits = [(norm.y, y), *(edit for each in self.passes for edit in self._gradients(each, operands, normalized))]
+        edits += self._statistics(mean, variance) if norm.is_training else []
         for old, new in edits:
-            if not old.is_removed:
-                (self._replace if new.op == "Cast" else self.flow.replace)(old, new)
+            casts = [each for each in old.readers if each.op == new.op == "Cast"]
+            self.flow.replace(old, new)
+            for cast in casts:
+                self.flow.replace(cast, new.inputs[0])
 
-    def _gradients(
-        self, backward: Backward, operands: Sequence[Term], attrs: dict[str, Any], normalized: Term
-    ) -> Iterator[tuple[Term, Term]]:
-        norm, make, dy, shape = self.norm, Maker(backward.anchor), backward.dy, static(self.norm.dims)
-        gamma = norm.found.get("gamma")
-        scaled = make("Mul", dy, gamma, shape=shape) if gamma and not norm.kernel_scales else dy
-        if backward.dx or norm.kernel_scales:
-            kernel = make("FusedBatchNormGradV3", self._viewed(scaled), *operands, **attrs)
-            self.flow.applied.append(kernel)
+    def _gradients(self, backward: Backward, operands: Sequence[Term], normalized: Term) -> Iterator[tuple[Term, Term]]:
+        norm, dy, gamma = self.norm, backward.dy, self.norm.found.get("gamma")
+        make = SizedMaker(backward.anchor, self.make.sizes)
+        scaled = make("Mul", dy, gamma) if gamma and not norm.kernel_scales else dy
+        dx, of_gamma, of_beta, *_ = self._kernel(make, _BACKWARD, self._viewed(scaled), *operands)
         if backward.dx:
-            yield backward.dx, backward.total(make, self._restored(make, kernel))
+            yield backward.dx, make.total([self._restored(make, dx), *backward.others])
         for parameter, old in backward.parameters.items():
-            dims = [AxisLength(size or 0) for size in parameter.shape or ()]
-            if norm.kernel_scales:
-                new = make.output(kernel, 1 if parameter is gamma else 2, static([self.channels]))
-            else:
+            new, dims = of_gamma if parameter is gamma else of_beta, make.sizes.of(parameter) or ()
+            if not norm.kernel_scales:
                 spread = aligned(dims, len(norm.dims))
-                axes = tuple(axis for axis, size in enumerate(spread) if size == ONE)
-                new = make("Sum", make("Mul", dy, normalized, shape=shape), axes, shape=static(spread), keep_dims=True)
-            yield old, reshaped(make, new, dims)
+                axes = tuple(axis for axis, size in enumerate(spread) if size == 1)
+                new = make("Sum", make("Mul", normalized, dy), axes, shape=spread, keep_dims=True)
+            yield old, make.reshaped(new, dims)
 
-    def _statistics(self, kernel: Term) -> Iterator[tuple[Term, Term]]:
-        norm, make, shape = self.norm, self.make, static([self.channels])
-        variance = make("RealDiv", make.output(kernel, 2, shape), self._bessel(), shape=shape)
-        for name, new in ("mean", make.output(kernel, 1, shape)), ("variance", variance):
-            old = norm.found[name].past(RESHAPES)
-            dims = norm.per_channel if old.attr("keep_dims") else [norm.dims[axis] for axis in norm.kept]
-            yield old, reshaped(make, new, dims)
+    def _statistics(self, mean: Term, variance: Term) -> Iterator[tuple[Term, Term]]:
+        for name, new in ("mean", mean), ("variance", self.make("RealDiv", variance, self._bessel())):
+            old = self.norm.found[name].past(*RESHAPES)
+            kept = tuple(self.norm.dims[axis] for axis in self.norm.kept)
+            yield old, self.make.reshaped(new, kept if len(old.shape or ()) == len(kept) else self.norm.per_channel)
+
+    def _bessel(self) -> Operand:
+        """The kernel's variance is larger than Keras 3's by this factor. Layers share the count of the unknown rows."""
+        make, rows = self.make, math.prod(self.others)
+        known = math.prod(size for size in static(self.others) if size is not None)
+        if rows == known:
+            return rows / max(rows - 1, 1)
+        count = make("Cast", rows // known, DstT="float32")
+        fewer = make("Sub", count, 1 / known)
+        return make("RealDiv", count, fewer if known > 1 else make("Maximum", fewer, 1.0))
 
 
 def example(draw: Draw) -> tuple[Any, ...]:

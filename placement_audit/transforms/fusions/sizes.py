@@ -1,12 +1,19 @@
-"""Which sizes are equal although they are unknown while tracing, as that of the batch usually is."""
+"""Which sizes are equal although they are unknown while tracing, as that of the batch usually is.
+
+Each unknown size is stood for by a prime that is larger than any real size. So sizes can be multiplied, divided and
+compared as plain integers, and two are equal only if they are so for every batch.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from placement_audit.graph.trace import Shape
+from placement_audit.graph.sizes import is_static
+from placement_audit.transforms import op as ops
 from placement_audit.transforms.fusions.dataflow import (
     BROADCASTING,
     REDUCTIONS,
@@ -14,41 +21,27 @@ from placement_audit.transforms.fusions.dataflow import (
     Maker,
     Operand,
     Term,
-    is_static,
     op_types,
     postorder,
 )
 
-
-class AxisLength(NamedTuple):
-    """`factor`, times the size of each of these tensors along an axis."""
-
-    factor: int
-    unknowns: tuple[tuple[Term, int], ...] = ()
-
-    @property
-    def static(self) -> int | None:
-        return None if self.unknowns else self.factor
+_UNKNOWN = 2**63  # the primes start here
+Dims = tuple[int, ...]
+_Partly = Sequence[int | None] | None
+_Size = TypeVar("_Size")
 
 
-ONE = AxisLength(1)
-Dims = tuple[AxisLength, ...]
-_Partly = Sequence[AxisLength | None] | None
+@functools.cache
+def _next_prime(number: int) -> int:
+    return next(n for n in itertools.count(number + 1) if pow(3, n - 1, n) == 1)  # Fermat's test
 
 
-def product(sizes: Iterable[AxisLength]) -> AxisLength:
-    factor, unknowns = 1, list[tuple[Term, int]]()
-    for size in sizes:
-        factor, unknowns = factor * size.factor, [*unknowns, *size.unknowns]
-    return AxisLength(factor, tuple(sorted(unknowns, key=lambda unknown: (unknown[0].name, unknown[1]))))
+def static(dims: Sequence[int]) -> tuple[int | None, ...]:
+    return tuple(size if size < _UNKNOWN else None for size in dims)
 
 
-def static(dims: Sequence[AxisLength]) -> Shape:
-    return tuple(size.static for size in dims)
-
-
-def aligned(dims: Sequence[AxisLength], rank: int) -> Dims:
-    return (ONE,) * (rank - len(dims)) + tuple(dims)
+def aligned(shape: Sequence[_Size], rank: int) -> tuple[_Size | int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 def axes_of(reduction: Term, rank: int) -> tuple[int, ...] | None:
@@ -66,13 +59,14 @@ _BATCH_OF = dict.fromkeys(
 ) | {"Conv2DBackpropInput": 2, "Conv3DBackpropInputV2": 2}
 _SAME_SHAPE = UNARY | {"AddN", "BiasAdd", "EnsureShape", "FusedBatchNormV3", "LogSoftmax", "ReverseV2", "Softmax"}
 _SHAPE_GIVEN_BY = {"BroadcastTo": 1, "Fill": 0, "RandomUniform": 0, "StatelessRandomUniformV2": 0}
-_ON_SHAPES = ("Shape", "Pack", "ConcatV2", "GatherV2", "StridedSlice", "Prod", "Mul", "Cast", "Identity")
+_ON_SHAPES = ("Pack", "ConcatV2", "GatherV2", "StridedSlice", "Prod", "Mul", "Cast", "Identity")
 
 
 class Sizes:
     def __init__(self) -> None:
+        self.unknowns: dict[int, tuple[Term, int]] = {}  # for each prime, a tensor and the axis that has this size
         self._dims: dict[Term, Dims | None] = {}
-        self._values: dict[Term, Dims | None] = {}
+        self.values = functools.cache(self._values)
 
     def of(self, term: Term) -> Dims | None:
         """The tensor's shape. None if its rank is unknown."""
@@ -82,112 +76,94 @@ class Sizes:
         return self._dims[term]
 
     def _needed(self, term: Term) -> list[Term]:
-        may_be_shape = term.op == "Shape" or (term.op in _ON_SHAPES and "float" not in (term.dtype or ""))
-        return (
-            []
-            if is_static(term.shape) and not may_be_shape
-            else [each for each in term.inputs if each not in self._dims]
-        )
+        is_known = is_static(term.shape) and not (term.op == "Shape" or _is_on_shapes(term))
+        return [] if is_known else [each for each in term.inputs if each not in self._dims]
 
     def _inferred(self, term: Term) -> Dims | None:
         if term.shape is None:
             return None
         derived = (None if is_static(term.shape) else self._derived(term)) or ()
         known = derived if len(derived) == len(term.shape) else [None] * len(term.shape)
-        return tuple(
-            AxisLength(size) if size is not None else other or AxisLength(1, ((term, axis),))
-            for axis, (size, other) in enumerate(zip(term.shape, known, strict=True))
-        )
+        return tuple(known[i] or self._unknown(term, i) if size is None else size for i, size in enumerate(term.shape))
+
+    def _unknown(self, term: Term, axis: int) -> int:
+        prime = _next_prime(next(reversed(self.unknowns), _UNKNOWN))
+        self.unknowns[prime] = term, axis
+        return prime
 
     def _derived(self, term: Term) -> _Partly:
-        node, port = (term.inputs[0], term.attrs["port"]) if term.op == "Output" else (term, 0)
+        node = term.producer
         if node.op == "IdentityN":
-            return self.of(node.inputs[port])
+            return self.of(node.inputs[term.port])
         if node.op in _SHAPE_GIVEN_BY:
             return self.values(node.inputs[_SHAPE_GIVEN_BY[node.op]])
         dims = self.of(node.inputs[_BATCH_OF.get(node.op, 0)]) if node.inputs else None
-        if dims is None or (node.op == "FusedBatchNormV3" and port != 0):
+        if dims is None or term.port:
             return None
         if node.op in _SAME_SHAPE:
             return dims
-        if node.op in _BATCH_OF or (node.op == "MatMul" and not node.attr("transpose_a")):
+        if node.op in _BATCH_OF or (node.op == "MatMul" and not node.attrs["transpose_a"]):
             return [dims[0], *[None] * (len(term.shape or ()) - 1)]
-        rule = _RULES.get(node.op)
-        return rule(self, node, dims) if rule else None
+        return _RULES[node.op](self, node, dims) if node.op in _RULES else None
 
-    def values(self, term: Term) -> Dims | None:
+    def _values(self, term: Term) -> Dims | None:
         """The elements of an integer scalar or vector that is computed from shapes."""
-        if term not in self._values:
-            self._values[term] = self._computed(term)
-        return self._values[term]
+        from placement_audit.transforms.engine.constants import fold  # which imports NumPy
 
-    def _computed(self, term: Term) -> Dims | None:
         if term.op == "Shape":
             return self.of(term.inputs[0])
-        if term.shape is None or len(term.shape) > 1 or (term.dtype or term.attr("Tparams")) not in ("int32", "int64"):
+        if term.op == "Const" and "int" in term.dtype and len(term.shape or ()) < 2:
+            return term.numbers
+        if not _is_on_shapes(term):
             return None
-        if term.op == "Const":
-            return None if term.numbers is None else tuple(map(AxisLength, term.numbers))
-        given = [self.values(each) for each in term.inputs] if term.op in _ON_SHAPES else [None]
-        operands = [each for each in given if each is not None]
-        return _folded(term, operands) if len(operands) == len(given) else None
+        operands = []
+        for position, each in enumerate(term.inputs):
+            given, is_index = self.values(each), position and term.op in ("GatherV2", "StridedSlice")
+            if given is None or (is_index and None in static(given)):
+                return None
+            operands.append(ops.Operand("int64", value=given[0] if each.shape == () else given))
+        folded: Dims | int | None = fold(term.op, term.attrs, operands)
+        return (folded,) if isinstance(folded, int) else folded
 
 
-def _folded(term: Term, operands: Sequence[Dims]) -> Dims | None:
-    first, numbers = operands[0], [each.numbers for each in term.inputs[1:]]
-    if term.op in ("Pack", "ConcatV2", "Cast", "Identity"):
-        return sum(operands[:-1] if term.op == "ConcatV2" else operands, ())
-    if term.shape == () and (term.op == "Mul" or (term.op == "Prod" and numbers[0])):
-        return (product(first + operands[1] if term.op == "Mul" else first),)
-    if term.op == "GatherV2" and numbers[0] is not None:
-        return tuple(first[index] for index in numbers[0])
-    if term.op != "StridedSlice" or not numbers[0] or not numbers[1] or numbers[2] != (1,):
-        return None
-    if term.attr("shrink_axis_mask"):
-        return (first[numbers[0][0]],)
-    start, stop = None if term.attr("begin_mask") else numbers[0][0], None if term.attr("end_mask") else numbers[1][0]
-    return None if term.attr("ellipsis_mask") or term.attr("new_axis_mask") else first[start:stop]
+def _is_on_shapes(term: Term) -> bool:
+    return term.op in _ON_SHAPES and term.dtype in ("int32", "int64") and term.shape is not None and len(term.shape) < 2
 
 
-def _broadcast(shapes: Sequence[Dims | None]) -> list[AxisLength | None]:
+def _broadcast(shapes: Sequence[Dims | None]) -> list[int | None]:
     known = [dims for dims in shapes if dims is not None]
     rank = max(map(len, known)) if len(known) == len(shapes) else 0
-    columns = ({*column} - {ONE} or {ONE} for column in zip(*(aligned(dims, rank) for dims in known), strict=True))
+    columns = ({*column} - {1} or {1} for column in zip(*(aligned(dims, rank) for dims in known), strict=True))
     return [column.pop() if len(column) == 1 else None for column in columns] if rank else []
 
 
 def _reduced(_: Sizes, node: Term, dims: Dims) -> _Partly:
-    axes, keeps = axes_of(node, len(dims)), node.attr("keep_dims")
-    if axes is None:
-        return None
-    return [ONE if axis in axes else size for axis, size in enumerate(dims) if keeps or axis not in axes]
+    axes, keeps = axes_of(node, len(dims)), node.attrs["keep_dims"]
+    return axes and [1 if axis in axes else size for axis, size in enumerate(dims) if keeps or axis not in axes]
 
 
 def _reshaped(sizes: Sizes, node: Term, dims: Dims) -> _Partly:
-    wanted = sizes.values(node.inputs[1])
-    if wanted is None:
-        return None
-    total, rest = product(dims), product(size for size in wanted if size.factor >= 0)
-    divides = rest.factor > 0 and total.factor % rest.factor == 0 and rest.unknowns in ((), total.unknowns)
-    missing = AxisLength(total.factor // rest.factor, () if rest.unknowns else total.unknowns) if divides else None
-    return [missing if size.factor < 0 else size for size in wanted]
+    wanted = sizes.values(node.inputs[1]) or ()
+    total, rest = math.prod(dims), abs(math.prod(wanted))
+    missing = total // rest if rest and total % rest == 0 else None
+    return [missing if size < 0 else size for size in wanted]
 
 
 def _without_ones(_: Sizes, node: Term, dims: Dims) -> _Partly:
     """For ExpandDims and Squeeze, which keep the other axes in order."""
-    others, shape = [size for size in dims if size != ONE], node.shape or ()
+    others, shape = [size for size in dims if size != 1], node.shape or ()
     is_clear = len(others) == sum(size != 1 for size in shape)
-    return [ONE if size == 1 else others.pop(0) for size in shape] if is_clear else None
+    return [1 if size == 1 else others.pop(0) for size in shape] if is_clear else None
 
 
 def _transposed(sizes: Sizes, node: Term, dims: Dims) -> _Partly:
     order = sizes.values(node.inputs[1])
-    return [dims[axis.factor] for axis in order] if order and is_static(static(order)) else None
+    return [dims[axis] for axis in order] if order and is_static(static(order)) else None
 
 
 def _gathered(sizes: Sizes, node: Term, dims: Dims) -> _Partly:
     indices, axis = sizes.of(node.inputs[1]), node.inputs[2].number
-    if indices is None or axis is None or node.attr("batch_dims"):
+    if indices is None or axis is None or node.attrs["batch_dims"]:
         return None
     return [*dims[: int(axis) % len(dims)], *indices, *dims[int(axis) % len(dims) + 1 :]]
 
@@ -206,13 +182,13 @@ def _multiplied(sizes: Sizes, node: Term, dims: Dims) -> _Partly:
     other = sizes.of(node.inputs[1])
     if other is None:
         return None
-    rows, columns = dims[-1 if node.attr("adj_x") else -2], other[-2 if node.attr("adj_y") else -1]
+    rows, columns = dims[-1 if node.attrs["adj_x"] else -2], other[-2 if node.attrs["adj_y"] else -1]
     return [*_broadcast([dims[:-2], other[:-2]]), rows, columns]
 
 
 def _contracted(sizes: Sizes, node: Term, _: Dims) -> _Partly:
-    operands, _arrow, result = node.attr("equation").partition("->")
-    by_letter: dict[str, AxisLength] = {}
+    operands, _arrow, result = node.attrs["equation"].partition("->")
+    by_letter: dict[str, int] = {}
     for letters, dims in zip(operands.split(","), map(sizes.of, node.inputs), strict=True):
         if "." not in letters:
             by_letter = dict(zip(letters, dims or (), strict=False)) | by_letter
@@ -233,28 +209,27 @@ _RULES: dict[str, Callable[[Sizes, Term, Dims], _Partly]] = {
 }
 
 
-def measured(make: Maker, size: AxisLength) -> Operand:
-    """The size as an int32 scalar."""
+class SizedMaker(Maker):
+    """Takes unknown sizes as operands too, and measures them when the function runs."""
 
-    def along(term: Term, axis: int) -> Term:
-        shape = make("Shape", term, shape=(len(term.shape or ()),), T=term)
-        return make("StridedSlice", shape, (axis,), (axis + 1,), (1,), T="int32", Index="int32", shrink_axis_mask=1)
+    def __init__(self, beside: Term, sizes: Sizes) -> None:
+        super().__init__(beside)
+        self.sizes = sizes
 
-    factors: list[Operand] = [along(*unknown) for unknown in size.unknowns]
-    factors += [size.factor] * (size.factor != 1 or not factors)
-    return functools.reduce(lambda first, second: make("Mul", first, second, T="int32"), factors)
+    def term(self, operand: Operand) -> Term:
+        if isinstance(operand, tuple) and None in static(operand):
+            return self("Pack", *operand, shape=(len(operand),))
+        if not isinstance(operand, int) or operand < _UNKNOWN:
+            return super().term(operand)
+        prime = next(prime for prime in self.sizes.unknowns if operand % prime == 0)
+        tensor, axis = self.sizes.unknowns[prime]
+        shape = self("Shape", tensor, shape=(len(tensor.shape or ()),))
+        size = self("StridedSlice", shape, (axis,), (axis + 1,), (1,), shape=(), shrink_axis_mask=1)
+        return size if operand == prime else self("Mul", size, operand // prime)
 
-
-def shape_operand(make: Maker, dims: Sequence[AxisLength]) -> Operand:
-    if is_static(static(dims)):
-        return tuple(size.factor for size in dims)
-    return make("Pack", *(measured(make, size) for size in dims), shape=(len(dims),), T="int32", N=len(dims))
-
-
-def reshaped(make: Maker, term: Term, dims: Sequence[AxisLength], dtype: str = "float32") -> Term:
-    shape = static(dims) or ()
-    if is_static(shape) and term.shape == shape:
-        return term
-    is_implied = shape.count(None) == 1 and 0 not in shape
-    wanted = tuple(size or -1 for size in shape) if is_implied else shape_operand(make, dims)
-    return make("Reshape", term, wanted, shape=shape, T=dtype)
+    def reshaped(self, term: Term, dims: Dims) -> Term:
+        shape = static(dims)
+        if term.shape == dims:
+            return term
+        is_implied = shape.count(None) == 1 and 0 not in shape
+        return self("Reshape", term, tuple(size or -1 for size in shape) if is_implied else dims, shape=shape)
