@@ -16,8 +16,8 @@ from placement_audit.errors import AuditError
 from placement_audit.targets import resolve
 from placement_audit.transforms.engine import templates
 from placement_audit.transforms.op import Refusal
-from placement_audit.transforms.ops.activations import SELU_SCALE
 from placement_audit.transforms.ops.building_blocks import widen
+from placement_audit.transforms.ops.elementwise import SELU_SCALE
 
 Elementwise = Callable[[Any], Any]
 

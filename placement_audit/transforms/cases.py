@@ -23,6 +23,7 @@ class Case:
 
     Floating-point, complex and boolean inputs are fed when the function runs. Integer inputs are constants, unless
     `fed` names them. An array that is given for a resource becomes a variable, whose final value is compared too.
+    What the op does not take is left out, so that one case can serve an op and its gradients.
     """
 
     inputs: Mapping[str, Any]  # arrays, or lists of them
@@ -71,6 +72,16 @@ class Draw:
             values = np.where(self.rng.random(values.shape) < 0.5, chosen, values)
         return np.asarray(values).astype(tf.as_dtype(self.dtype).as_numpy_dtype)
 
+    def summands(self, shape: Sequence[int], limit: float = 3, *, plain: bool = False) -> NDArray[Any]:
+        """Values that get summed. Huge ones have one sign, since what is left of 1e30 - 1e30 depends on the order."""
+        values = self.floats(shape, -limit, limit, plain=plain)
+        return np.abs(values) if self.mode == "huge" else values
+
+    def comparable(self, shape: Sequence[int]) -> NDArray[Any]:
+        """Values without NaN, for a maximum: whether the CPU's is NaN depends on where the NaN stands."""
+        values = self.floats(shape)
+        return np.where(np.isnan(values), values.dtype.type(2), values)
+
     def integers(self, shape: Sequence[int], low: int, high: int, dtype: str = "int32") -> NDArray[Any]:
         """From `low` to `high`, both included."""
         return np.asarray(self.rng.integers(low, high + 1, tuple(shape))).astype(dtype)
@@ -80,3 +91,12 @@ def same_shape(draw: Draw, low: float = -3, high: float = 3) -> Case:
     """For an op whose inputs have one shape."""
     shape, parameters = draw.shape(), inspect.signature(getattr(tf.raw_ops, draw.op)).parameters.values()
     return Case({each.name: draw.floats(shape, low, high) for each in parameters if each.default is each.empty})
+
+
+def random_case(draw: Draw) -> Case:
+    """For an op that draws numbers, from a seed or from a key."""
+    dtype = draw.choice("int32", "int64")
+    state = {"key": draw.integers([1], 0, 99, "uint64"), "counter": draw.integers([2], 0, 99, "uint64")}
+    bounds = {"minval": np.array(3, dtype), "maxval": np.array(draw.integer(5, 999), dtype)}
+    inputs = {"shape": np.array([draw.batch(), 50], "int32"), "alg": np.int32(1), **state, **bounds}
+    return Case(inputs, {"dtype": draw.dtype, "seed": draw.integer(1, 10**9)}, fed=("key", "counter"))

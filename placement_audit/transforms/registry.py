@@ -27,7 +27,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Transform:
     name: str  # what `only`, `skip`, `applied` and a target's measurements call it
     ops: tuple[str, ...]  # the op types that it takes off the CPU, or corrects
-    family: str  # the name of its file
+    family: str  # by default, the name of its file
     title: str  # what it does, in the imperative: "compute Elu from Exp and Tanh"
     fixes: Consequence  # the worst that happens without it
     defects: tuple[str, ...] = ()  # the names of the known defects that it avoids; a node that has one is replaced
@@ -78,6 +78,7 @@ def op_rewrite(
     cases: Callable[[Draw], Case] = same_shape,
     fixes: Consequence = "slow",
     name: str | None = None,
+    family: str = "",
     **options: Any,
 ) -> Callable[[_Function], _Function]:
     """Register `replacement(op, *inputs)`, which returns the op's outputs: a tensor, a flat list of them, or None.
@@ -89,7 +90,7 @@ def op_rewrite(
     Args:
         ops: The op types. Each gets a record of its own, named after it.
         name: Makes one record for all the ops instead, which is tried where an op's own is missing or refuses.
-        title: See `Transform`, as for `bound`, `fixes`, `defects` and `differs`. "{op}" stands for the op type.
+        title: See `Transform`, as for `family`, `bound`, `fixes`, `defects` and `differs`. "{op}" is the op type.
         cases: Makes one test case from seeded random choices.
         **options: Any of the following.
         check: Raises `Refusal` for a node that the replacement cannot serve. It always sees the shapes.
@@ -106,7 +107,7 @@ def op_rewrite(
                 OpRewrite(
                     name=name or served[0],
                     ops=served,
-                    family=_family(replacement),
+                    family=family or _family(replacement),
                     title=title.replace("{op}", served[0]),
                     fixes=fixes,
                     replacement=replacement,

@@ -21,6 +21,7 @@ from placement_audit.transforms.engine.body import Call
 from placement_audit.transforms.engine.rewriter import SUFFIX, rewrite
 from placement_audit.transforms.engine.templates import as_outputs
 from placement_audit.transforms.op import Refusal
+from placement_audit.transforms.ops.building_blocks import taken_by
 from placement_audit.transforms.registry import FunctionRewrite, OpRewrite, Transform
 from placement_audit.transforms.selection import MOVE, Selection
 
@@ -145,23 +146,20 @@ def _as_results(outputs: Any) -> Results:
 def as_program(
     op: str, case: Case, reference: Callable[..., Any] | None
 ) -> tuple[Callable[..., Any], list[Any], Callable[..., Any]]:
+    raw = raw_op(op)
+    given, attrs = taken_by(raw, case.inputs), taken_by(raw, case.attrs)
     resources = {argument.name for argument in op_def(op).input_arg if argument.type == tf.resource.as_datatype_enum}
-    variables = {name: tf.Variable(value) for name, value in case.inputs.items() if name in resources}
-    others = {name: value for name, value in case.inputs.items() if name not in resources}
+    variables = {name: tf.Variable(value) for name, value in given.items() if name in resources}
     fed = {
         name: value
-        for name, value in others.items()
-        if name in case.fed or not all(np.asarray(leaf).dtype.kind in "iu" for leaf in tf.nest.flatten(value))
+        for name, value in given.items()
+        if name in case.fed or (name not in resources and np.asarray(tf.nest.flatten(value)[0]).dtype.kind not in "iu")
     }
 
     def call(function: Callable[..., Any], *tensors: Any) -> list[Any]:
         handles = {name: variable.handle for name, variable in variables.items()}
-        inputs = {**others, **tf.nest.pack_sequence_as(fed, list(tensors)), **handles}
-        return [
-            *as_outputs(function(**inputs, **case.attrs))[: case.compared],
-            *(each.read_value() for each in variables.values()),
-        ]
+        outputs = as_outputs(function(**{**given, **tf.nest.pack_sequence_as(fed, list(tensors)), **handles}, **attrs))
+        return [*outputs[: case.compared], *(each.read_value() for each in variables.values())]
 
-    raw = raw_op(op)
     arrays = [np.float32(leaf) if type(leaf) is float else leaf for leaf in tf.nest.flatten(fed)]
     return lambda *tensors: call(raw, *tensors), arrays, lambda *tensors: call(reference or raw, *tensors)

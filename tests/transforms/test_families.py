@@ -94,6 +94,18 @@ def test_a_grouped_volume_convolution_equals_one_for_each_group():
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.once
+def test_a_scatter_into_a_16_bit_variable_checks_its_indices_on_the_cpu():
+    import tensorflow as tf
+
+    from tests.fusions.steps import fusing
+
+    table = tf.Variable(floats(3, 2).astype("float16"))
+    add = tf.function(lambda rows: table.scatter_nd_add(rows, tf.ones([1, 2], "float16")), autograph=False)
+    with fusing(only="variables"), pytest.raises(tf.errors.InvalidArgumentError, match="An index is out of range"):
+        add(tf.constant([[3]]))
+
+
 def running_state(series):
     import tensorflow as tf
 

@@ -8,43 +8,31 @@ Metal's own division may be one unit off in the last place, so no index and no w
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.targets.defects.reported import MAX_PADDED_RANK
-from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op, Refusal
 from placement_audit.transforms.registry import FLOATS
 
 
-def cases_of(*names: str, low: float = -3, high: float = 3) -> Callable[[Draw], Case]:
-    """Test cases for an op whose inputs have one shape."""
-
-    def case(draw: Draw) -> Case:
-        shape = draw.shape()
-        return Case({name: draw.floats(shape, low, high) for name in names})
-
-    return case
+def arguments_of(op: Op, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """The op's attrs and inputs, by name."""
+    return {**op.attrs, **dict(zip(op.inputs, tensors, strict=True))}
 
 
-def broadcast_case(draw: Draw) -> Case:
-    """A test case for an op of `x` and `y` that broadcasts."""
-    shape = draw.shape()
-    return Case({"x": draw.floats(shape), "y": draw.floats(shape[draw.integer(0, len(shape)) :])})
+def taken_by(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def summands(draw: Draw, shape: Sequence[int], limit: float = 3, *, plain: bool = False) -> Any:
-    """Test values that get summed. Huge ones have one sign, since what is left of 1e30 - 1e30 depends on the order."""
-    values = draw.floats(shape, -limit, limit, plain=plain)
-    return np.abs(values) if draw.mode == "huge" else values
-
-
-def comparable(draw: Draw, shape: Sequence[int]) -> Any:
-    """Test values without NaN, for a maximum: whether the CPU's is NaN depends on where the NaN stands."""
-    values = draw.floats(shape)
-    return np.where(np.isnan(values), values.dtype.type(2), values)
+def run(op_type: str, arguments: Mapping[str, Any], **changes: Any) -> Any:
+    """Call one of `tf.raw_ops` with those of the arguments that it takes."""
+    function = getattr(tf.raw_ops, op_type)
+    return function(**taken_by(function, arguments) | changes)
 
 
 def require_floats(op: Op) -> None:
@@ -78,10 +66,6 @@ def fraction(x: Tensor) -> Tensor:
     return x - tf.floor(x)
 
 
-def expm1(x: Tensor) -> Tensor:
-    return tf.tanh(x * 0.5) * (tf.exp(x) + 1)
-
-
 def log1p(x: Tensor) -> Tensor:
     """Precise near 0, which the plugin's Log1p is not. There it integrates x / (1 + sx) by Gauss's rule."""
     first, second = (0.5 / s / (x + 1 / s) for s in (0.5 - 12**-0.5, 0.5 + 12**-0.5))
@@ -91,13 +75,13 @@ def log1p(x: Tensor) -> Tensor:
 Size = Tensor  # or an int
 
 
-def sizes(x: Tensor) -> list[Size]:
-    if x.shape.rank is None:
+def sizes(x: Tensor, rank: int | None = None) -> list[Size]:
+    """Give the rank if the op allows only one, since the trace may not tell it."""
+    static = x.shape if rank is None else x.shape.with_rank(rank)
+    if static.rank is None:
         raise Refusal("the rank of an input is unknown")
-    if x.shape.is_fully_defined():
-        return list(x.shape)
-    dynamic = tf.shape(x)
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(x.shape)]
+    dynamic: Tensor = None if static.is_fully_defined() else tf.shape(x)
+    return [dynamic[axis] if size is None else size for axis, size in enumerate(static)]
 
 
 def elements_of(op: Op, name: str, vector: Tensor, count: int) -> list[Size]:
@@ -105,10 +89,6 @@ def elements_of(op: Op, name: str, vector: Tensor, count: int) -> list[Size]:
     known = tf.nest.flatten(op.value(name))
     flat = tf.cast(tf.reshape(vector, [-1]), tf.int32)
     return [known[i] if i < len(known) and known[i] is not None else flat[i] for i in range(count)]
-
-
-def product(factors: Iterable[Size]) -> Size:
-    return functools.reduce(operator.mul, factors, 1)
 
 
 def larger(a: Size, b: Size) -> Size:
@@ -143,11 +123,6 @@ def within(indices: Tensor, limits: Tensor, lowest: int = 0) -> Tensor:
         return tf.identity(indices)
 
 
-def along(x: Tensor, axis: int, rank: int) -> Tensor:
-    """Shape a vector so that it broadcasts along one axis."""
-    return tf.reshape(x, [-1, *[1] * (rank - axis - 1)])
-
-
 def slice_axis(x: Tensor, axis: int, start: Size, stop: Size, step: int | None = None) -> Tensor:
     return x[(*[slice(None)] * axis, slice(start, stop, step))]
 
@@ -157,13 +132,13 @@ def pad(x: Tensor, margins: Sequence[Sequence[Size]], value: Tensor | float = 0)
     padded = [axis for axis, pair in enumerate(margins) if not all(isinstance(n, int) and n == 0 for n in pair)]
     if not padded or len(margins) <= MAX_PADDED_RANK:
         return tf.pad(x, margins, constant_values=value) if padded else x
-    shape = sizes(x)
+    shape = sizes(x, len(margins))
     while padded:
         # An axis takes in the unpadded ones after it, and its margins grow by their size. Three such fit in one Pad.
         chosen, padded = padded[: MAX_PADDED_RANK - 1], padded[MAX_PADDED_RANK - 1 :]
         spans = list(zip(chosen, [*chosen[1:], len(shape)], strict=True))
-        x = tf.reshape(x, [product(shape[: chosen[0]]), *(product(shape[start:stop]) for start, stop in spans)])
-        merged = [[n * product(shape[start + 1 : stop]) for n in margins[start]] for start, stop in spans]
+        x = tf.reshape(x, [math.prod(shape[start:stop]) for start, stop in [(0, chosen[0]), *spans]])
+        merged = [[n * math.prod(shape[start + 1 : stop]) for n in margins[start]] for start, stop in spans]
         x = tf.pad(x, [[0, 0], *merged], constant_values=value)
         shape = [size + sum(margins[axis]) if axis in chosen else size for axis, size in enumerate(shape)]
     return tf.reshape(x, shape)
@@ -177,10 +152,6 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return tf.concat(list(parts), axis) if len(parts) > 1 else parts[0]
 
 
-def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return concat([tf.expand_dims(part, axis) for part in parts], axis)
-
-
 def window_layout(size: Size, span: int, stride: int, padding: str) -> tuple[Size, Size, Size]:
     """How many windows fit along an axis, and the padding before and after it."""
     if padding == "VALID":
@@ -188,11 +159,3 @@ def window_layout(size: Size, span: int, stride: int, padding: str) -> tuple[Siz
     count = (size + stride - 1) // stride
     total = larger((count - 1) * stride + span - size, 0)
     return count, total // 2, total - total // 2
-
-
-def windows(x: Tensor, axis: int, width: int, stride: int, rate: int, padding: str) -> Tensor:
-    """Replace an axis by two: the sliding windows, and the places in each. Padding is zero."""
-    count, before, after = window_layout(sizes(x)[axis], (width - 1) * rate + 1, stride, padding)
-    starts = np.arange(count) if isinstance(count, int) else positions(count)
-    places = starts[:, None] * stride + np.arange(width) * rate
-    return tf.gather(pad_axis(x, axis, before, after), as_indices(places), axis=axis)

@@ -7,12 +7,12 @@ from typing import Any
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import in_float32, summands
+from placement_audit.transforms.ops.building_blocks import in_float32
 from placement_audit.transforms.registry import op_rewrite
 
 
 def _contrast_case(draw: Draw) -> Case:
-    images = summands(draw, (draw.batch(), 3, 4, 3))
+    images = draw.summands((draw.batch(), 3, 4, 3))
     return Case({"images": images, "contrast_factor": draw.floats((), 0, 2, plain=True)})
 
 
@@ -32,7 +32,7 @@ def adjust_contrast(op: Op, images: Tensor, factor: Tensor) -> Tensor:
 def _normalization_case(draw: Draw) -> Case:
     shape = (draw.batch(), 2, 3, draw.integer(1, 8))
     attrs = {"depth_radius": draw.integer(0, 5), "bias": 2.0, "alpha": 0.3, "beta": draw.choice(0.5, 0.75, 1.0)}
-    names = ("input",) if draw.op == "LRN" else ("input_grads", "input_image", "output_image")
+    names = ("input", "input_grads", "input_image", "output_image")
     return Case({name: draw.floats(shape, plain=draw.op == "LRNGrad") for name in names}, attrs)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import Size, product, require_floats, sizes, summands
+from placement_audit.transforms.ops.building_blocks import Size, require_floats, sizes
 from placement_audit.transforms.registry import op_rewrite
 
 _TESTED_EQUATIONS = (
@@ -66,7 +67,7 @@ class _Term(NamedTuple):
 
     def matrices(self, batch: list[str], rows: list[str], columns: list[str]) -> Tensor:
         """The batch axes stay apart, so that the matrix product broadcasts them as Einsum does."""
-        shape = [*self.sizes_of(batch), product(self.sizes_of(rows)), product(self.sizes_of(columns))]
+        shape = [*self.sizes_of(batch), math.prod(self.sizes_of(rows)), math.prod(self.sizes_of(columns))]
         return tf.reshape(self.arranged(batch + rows + columns), shape)
 
 
@@ -102,7 +103,7 @@ def _case(draw: Draw) -> Case:
     operands = []
     for term in equation.replace("...", ".").partition("->")[0].split(","):
         broadcast = [draw.choice(1, 3), draw.choice(1, 2)][draw.integer(0, 2) :]
-        operands.append(summands(draw, [n for label in term for n in (broadcast if label == "." else [size[label]])]))
+        operands.append(draw.summands([n for label in term for n in (broadcast if label == "." else [size[label]])]))
     return Case({"inputs": operands}, {"equation": equation})
 
 

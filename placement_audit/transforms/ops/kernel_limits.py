@@ -5,24 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
-from placement_audit.transforms.cases import Case, Draw
+from placement_audit.transforms.cases import Case, Draw, random_case
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import elements_of, pad
+from placement_audit.transforms.ops.building_blocks import arguments_of, elements_of, pad, run
 from placement_audit.transforms.registry import op_rewrite
-
-
-def _arguments(op: Op, tensors: tuple[Tensor, ...], *attrs: str) -> dict[str, Any]:
-    return {**dict(zip(op.inputs, tensors, strict=True)), **{name: op.attrs[name] for name in attrs}}
 
 
 def _normalization_case(draw: Draw) -> Case:
     layout, channels = draw.choice("NDHWC", "NCDHW"), draw.integer(1, 3)
     shape = [channels if letter == "C" else draw.integer(2, 3) for letter in layout]
-    vectors = ("scale", "offset", "mean", "variance")
-    tensors: tuple[str, ...] = ("x",)
-    if "Grad" in draw.op:
-        tensors, vectors = ("x", "y_backprop"), ("scale", "reserve_space_1", "reserve_space_2", "reserve_space_3")
-    inputs = {name: draw.floats(shape, plain=True) for name in tensors}
+    vectors = ("scale", "offset", "mean", "variance", "reserve_space_1", "reserve_space_2", "reserve_space_3")
+    inputs = {name: draw.floats(shape, plain=True) for name in ("x", "y_backprop")}
     inputs |= {name: draw.floats([channels], 0.5, 2, plain=True) for name in vectors}
     return Case(inputs, {"data_format": layout, "is_training": draw.flag()}, compared=3)
 
@@ -39,36 +32,13 @@ def _normalization_case(draw: Draw) -> Case:
 )
 def normalize(op: Op, *tensors: Tensor) -> list[Tensor]:
     """The statistics are over all axes but the channels', so depth and height can be one axis."""
-    scalars = (name for name in ("epsilon", "is_training", "exponential_avg_factor") if name in op.attrs)
-    arguments = _arguments(op, tensors, *scalars)
+    arguments = arguments_of(op, tensors)
     layout, shape = "NCHW" if op.attrs["data_format"][1] == "C" else "NHWC", tf.shape(arguments["x"])
     axis = layout.index("H")
     merged = tf.concat([shape[:axis], [shape[axis] * shape[axis + 1]], shape[axis + 2 :]], 0)
     arguments |= {name: tf.reshape(arguments[name], merged) for name in ("x", "y_backprop") if name in arguments}
-    first, *others = getattr(tf.raw_ops, op.type)(**arguments, data_format=layout)
+    first, *others = run(op.type, arguments, data_format=layout)
     return [tf.reshape(first, shape), *others]
-
-
-def _integers_case(draw: Draw) -> Case:
-    dtype = draw.choice("int32", "int64")
-    state = {"key": draw.integers([1], 0, 99, "uint64"), "counter": draw.integers([2], 0, 99, "uint64")}
-    bounds = {"minval": np.array(3, dtype), "maxval": np.array(draw.integer(5, 999), dtype)}
-    shape = np.array(draw.shape(), "int32")
-    return Case({"shape": shape, **state, "alg": np.int32(1), **bounds}, fed=("key", "counter"))
-
-
-@op_rewrite(
-    "StatelessRandomUniformIntV2",
-    title="draw stateless random integers on the CPU",
-    cases=_integers_case,
-    fixes="crash",
-    defects=("stateless-integers",),
-    dtypes=("int32",),
-    uses_shapes=False,
-)
-def random_integers(op: Op, *tensors: Tensor) -> Tensor:
-    with tf.device("CPU"):
-        return tf.raw_ops.StatelessRandomUniformIntV2(**_arguments(op, tensors))
 
 
 def _pooling_case(draw: Draw) -> Case:
@@ -101,10 +71,9 @@ def pool_channels(op: Op, x: Tensor) -> Tensor:
 def _padding_case(draw: Draw) -> Case:
     """Just large enough for the defect."""
     margins = np.vstack([[0, 0], [1, draw.integer(0, 1)], draw.integers([3, 2], 0, 1)]).astype("int32")
-    inputs = {"input": draw.floats([min(draw.batch(), 1), 4, 32, 32, 64], plain="Grad" in draw.op), "paddings": margins}
-    inputs |= {"constant_values": draw.floats(())} if draw.op == "PadV2" else {}
-    attrs = {"mode": draw.choice("REFLECT", "SYMMETRIC")} if "Mirror" in draw.op else {}
-    return Case(inputs, attrs, fed=draw.choice((), ("paddings",)))
+    x = draw.floats([min(draw.batch(), 1), 4, 32, 32, 64], plain="Grad" in draw.op)
+    inputs = {"input": x, "paddings": margins, "constant_values": draw.floats(())}
+    return Case(inputs, {"mode": draw.choice("REFLECT", "SYMMETRIC")}, fed=draw.choice((), ("paddings",)))
 
 
 _PADDING: dict[str, Any] = {"cases": _padding_case, "fixes": "wrong-numbers", "defects": ("pad-rank-5",)}
@@ -116,11 +85,20 @@ def pad_in_four_dimensions(op: Op, x: Tensor, paddings: Tensor, value: Tensor = 
     return pad(x, list(zip(margins[::2], margins[1::2], strict=True)), value)
 
 
+# A mirrored axis cannot take in others, and Metal's gradient is also reported wrong where a merged one is long.
 @op_rewrite("MirrorPad", "MirrorPadGrad", title="mirror a large 5-D tensor on the CPU", uses_shapes=False, **_PADDING)
-def mirror_on_cpu(op: Op, *tensors: Tensor) -> Tensor:
-    """A mirrored axis cannot take in others, and Metal's gradient is also reported wrong where a merged one is long."""
+@op_rewrite(
+    "StatelessRandomUniformIntV2",
+    title="draw stateless random integers on the CPU",
+    cases=random_case,
+    fixes="crash",
+    defects=("stateless-integers",),
+    dtypes=("int32",),
+    uses_shapes=False,
+)
+def on_cpu(op: Op, *tensors: Tensor) -> Tensor:
     with tf.device("CPU"):
-        return getattr(tf.raw_ops, op.type)(**_arguments(op, tensors, "mode"))
+        return run(op.type, arguments_of(op, tensors))
 
 
 def _ctc_case(draw: Draw) -> Case:
@@ -153,11 +131,6 @@ def _dense_ctc(inputs: Tensor, labels_indices: Any, labels_values: Tensor, seque
 )
 def ctc_loss(op: Op, logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> list[Tensor]:
     """The blank is the first class for cuDNN, and the last for the CPU."""
-    loss, gradient = tf.raw_ops.CTCLoss(
-        inputs=tf.concat([logits[..., 1:], logits[..., :1]], 2),
-        labels_indices=indices,
-        labels_values=labels - 1,
-        sequence_length=lengths,
-        **op.attrs,
-    )
+    inputs = tf.concat([logits[..., 1:], logits[..., :1]], 2), indices, labels - 1, lengths
+    loss, gradient = run("CTCLoss", arguments_of(op, inputs))
     return [loss, tf.concat([gradient[..., -1:], gradient[..., :-1]], 2)]

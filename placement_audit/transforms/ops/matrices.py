@@ -1,9 +1,13 @@
-"""Bands and diagonals of matrices. They select elements, because a product with a mask would spread NaN."""
+"""Bands and diagonals of matrices, and lengths and cross products of vectors.
+
+Elements are selected, because a product with a mask would spread NaN.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
@@ -12,17 +16,15 @@ from placement_audit.transforms.ops.building_blocks import (
     Size,
     as_float,
     elements_of,
+    in_float32,
     larger,
     pad_axis,
     positions,
-    product,
     sizes,
     smaller,
     where,
 )
 from placement_audit.transforms.registry import op_rewrite
-
-_ONE = "one diagonal"
 
 
 def _diagonal_number(op: Op) -> int:
@@ -59,29 +61,20 @@ def band_part(op: Op, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
 
 
 def _diagonal_case(draw: Draw) -> Case:
-    general = draw.op.endswith(("V2", "V3"))
     batch, rows, columns = draw.shape(1, 2), draw.integer(3, 5), draw.integer(3, 5)
-    k = draw.integer(-2, 2) if general else 0
+    k = draw.integer(-2, 2) if draw.op.endswith(("V2", "V3")) else 0
     matrix = draw.floats([*batch, rows, columns])
     diagonal = draw.floats([*batch, min(rows + min(k, 0), columns - max(k, 0))])
-    options = {"k": np.int32(k), "padding_value": draw.floats((), plain=True)} if general else {}
-    if "Part" in draw.op:
-        return Case({"input": matrix, **options})
-    if "Set" in draw.op:
-        return Case({"input": matrix, "diagonal": diagonal, **({"k": np.int32(k)} if general else {})})
+    inputs = {"input": matrix, "diagonal": diagonal, "k": np.int32(k), "padding_value": draw.floats((), plain=True)}
     rows, columns = draw.choice((rows, columns), (-1, -1), (rows, -1), (-1, columns))
-    shape = {"num_rows": np.int32(rows), "num_cols": np.int32(columns)} if general else {}
-    return Case({"diagonal": diagonal, **options, **shape})
+    return Case({**inputs, "num_rows": np.int32(rows), "num_cols": np.int32(columns)})
 
 
-@op_rewrite(
-    "MatrixDiag",
-    "MatrixDiagV2",
-    "MatrixDiagV3",
-    title="place the diagonal with a mask",
-    bound=_ONE,
-    cases=_diagonal_case,
-)
+def _on_one_diagonal(op_type: str, title: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    return op_rewrite(op_type, f"{op_type}V2", f"{op_type}V3", title=title, bound="one diagonal", cases=_diagonal_case)
+
+
+@_on_one_diagonal("MatrixDiag", "place the diagonal with a mask")
 def matrix_from_diagonal(op: Op, values: Tensor, *options: Tensor) -> Tensor:
     k, length = _diagonal_number(op), sizes(values)[-1]
     if not options:
@@ -96,53 +89,56 @@ def matrix_from_diagonal(op: Op, values: Tensor, *options: Tensor) -> Tensor:
     return _on_diagonal(values, k, rows, columns, options[3])
 
 
-@op_rewrite(
-    "MatrixSetDiag",
-    "MatrixSetDiagV2",
-    "MatrixSetDiagV3",
-    title="set the diagonal with a mask",
-    bound=_ONE,
-    cases=_diagonal_case,
-)
+@_on_one_diagonal("MatrixSetDiag", "set the diagonal with a mask")
 def set_diagonal(op: Op, x: Tensor, values: Tensor, *_: Tensor) -> Tensor:
     *_batch, rows, columns = sizes(x)
     return _on_diagonal(tf.ensure_shape(values, [None] * (x.shape.rank - 1)), _diagonal_number(op), rows, columns, x)
 
 
-def _diagonal_of(x: Tensor, k: int) -> Tensor:
+@_on_one_diagonal("MatrixDiagPart", "take the diagonal with a strided slice")
+def diagonal_part(op: Op, x: Tensor, *_: Tensor) -> Tensor:
+    k = _diagonal_number(op)
     *batch, rows, columns = sizes(x)
     start, length = k if k >= 0 else -k * columns, smaller(rows + min(k, 0), columns - max(k, 0))
     return tf.reshape(x, [*batch, rows * columns])[..., start : start + length * (columns + 1) : columns + 1]
 
 
-@op_rewrite(
-    "MatrixDiagPart",
-    "MatrixDiagPartV2",
-    "MatrixDiagPartV3",
-    title="take the diagonal with a strided slice",
-    bound=_ONE,
-    cases=_diagonal_case,
-)
-def diagonal_part(op: Op, x: Tensor, *_: Tensor) -> Tensor:
-    return _diagonal_of(x, _diagonal_number(op))
+def _tensor_case(draw: Draw) -> Case:
+    shape = draw.shape(1, 2)
+    return Case({"diagonal": draw.floats(shape), "input": draw.floats(shape * 2)})
 
 
-@op_rewrite(
-    "Diag",
-    title="place the diagonal with a mask",
-    cases=lambda draw: Case({"diagonal": draw.floats(draw.shape(1, 2))}),
-)
+@op_rewrite("Diag", title="place the diagonal with a mask", cases=_tensor_case)
 def tensor_from_diagonal(op: Op, values: Tensor) -> Tensor:
     shape = sizes(values)
-    count = product(shape)
+    count = math.prod(shape)
     return tf.reshape(_on_diagonal(tf.reshape(values, [count]), 0, count, count, 0.0), shape * 2)
 
 
-@op_rewrite(
-    "DiagPart",
-    title="take the diagonal with a strided slice",
-    cases=lambda draw: Case({"input": draw.floats(draw.shape(1, 2) * 2)}),
-)
+@op_rewrite("DiagPart", title="take the diagonal with a strided slice", cases=_tensor_case)
 def tensor_diagonal_part(op: Op, x: Tensor) -> Tensor:
     shape = sizes(x)[: len(sizes(x)) // 2]
-    return tf.reshape(tf.reshape(x, [-1])[:: product(shape) + 1], shape)
+    return tf.reshape(tf.reshape(x, [-1])[:: math.prod(shape) + 1], shape)
+
+
+def _norm_case(draw: Draw) -> Case:
+    shape = draw.shape(2)
+    axes = draw.rng.permutation(len(shape))[: draw.integer(1, 2)].astype("int32")
+    return Case({"input": draw.floats(shape), "axis": axes}, {"keep_dims": draw.flag()})
+
+
+@op_rewrite("EuclideanNorm", title="take the root of a sum of squares", cases=_norm_case, family="vectors")
+def euclidean_norm(op: Op, x: Tensor, axes: Tensor) -> Tensor:
+    return tf.sqrt(tf.reduce_sum(tf.square(x), axes, op.attrs["keep_dims"]))
+
+
+def _cross_case(draw: Draw) -> Case:
+    shape = (*draw.shape(1, 2), 3)
+    return Case({"a": draw.floats(shape), "b": draw.floats(shape)})
+
+
+@op_rewrite("Cross", title="multiply the components out", cases=_cross_case, family="vectors", uses_shapes=False)
+@in_float32
+def cross_product(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    (ax, ay, az), (bx, by, bz) = tf.split(a, 3, -1), tf.split(b, 3, -1)
+    return tf.concat([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], -1)

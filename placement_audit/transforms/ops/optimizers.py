@@ -6,14 +6,14 @@ one to the rows that its indices name. The rules follow TensorFlow's CPU kernels
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
+from placement_audit.transforms.ops.building_blocks import arguments_of, run
 from placement_audit.transforms.registry import op_rewrite
 
 _Values = SimpleNamespace  # an op's inputs and attrs by name, with each variable's value in place of its handle
@@ -107,63 +107,49 @@ def _proximal_adagrad(v: _Values) -> list[Tensor]:
     return [_shrunk(v.var - v.grad * rate, rate, v), accum]
 
 
-class _Update(NamedTuple):
-    rule: Callable[[_Values], list[Tensor]]
-    variables: str  # in the op's order, which is that of the rule's results
-    scalars: str
-    flag: str = ""  # a boolean attr
-    has_sparse_op: bool = True
-    defect: str = ""  # of the dense kernel
-
-
-_ADAM = "beta1_power beta2_power lr beta1 beta2 epsilon"
-_UPDATES = {
-    "GradientDescent": _Update(_gradient_descent, "var", "alpha", has_sparse_op=False),
-    "Momentum": _Update(_momentum, "var accum", "lr momentum", "use_nesterov"),
-    "KerasMomentum": _Update(_keras_momentum, "var accum", "lr momentum", "use_nesterov"),
-    "Adagrad": _Update(_adagrad, "var accum", "lr", "update_slots"),
-    "AdagradV2": _Update(_adagrad, "var accum", "lr epsilon", "update_slots", defect="adagrad-update-slots"),
-    "Adadelta": _Update(_adadelta, "var accum accum_update", "lr rho epsilon"),
-    "Adam": _Update(_adam, "var m v", _ADAM, "use_nesterov", False, "adam-nesterov"),
-    "AdamWithAmsgrad": _Update(_adam, "var m v vhat", _ADAM, has_sparse_op=False),
-    "AdaMax": _Update(_adamax, "var m v", "beta1_power lr beta1 beta2 epsilon", has_sparse_op=False),
-    "RMSProp": _Update(_rmsprop, "var ms mom", "lr rho momentum epsilon"),
-    "CenteredRMSProp": _Update(_rmsprop, "var mg ms mom", "lr rho momentum epsilon"),
-    "Ftrl": _Update(_ftrl, "var accum linear", "lr l1 l2 lr_power", "multiply_linear_by_lr"),
-    "FtrlV2": _Update(_ftrl, "var accum linear", "lr l1 l2 l2_shrinkage lr_power", "multiply_linear_by_lr"),
-    "ProximalGradientDescent": _Update(_proximal_descent, "var", "alpha l1 l2"),
-    "ProximalAdagrad": _Update(_proximal_adagrad, "var accum", "lr l1 l2"),
+_RULES = {
+    "GradientDescent": _gradient_descent,
+    "Momentum": _momentum,
+    "KerasMomentum": _keras_momentum,
+    "Adagrad": _adagrad,
+    "AdagradV2": _adagrad,
+    "Adadelta": _adadelta,
+    "Adam": _adam,
+    "AdamWithAmsgrad": _adam,
+    "AdaMax": _adamax,
+    "RMSProp": _rmsprop,
+    "CenteredRMSProp": _rmsprop,
+    "Ftrl": _ftrl,
+    "FtrlV2": _ftrl,
+    "ProximalGradientDescent": _proximal_descent,
+    "ProximalAdagrad": _proximal_adagrad,
 }
+_WITHOUT_SPARSE_OP = ("GradientDescent", "Adam", "AdamWithAmsgrad", "AdaMax")
+_DEFECTS = {"AdagradV2": ("adagrad-update-slots",), "Adam": ("adam-nesterov",)}  # of the dense kernels
 
 
-def _update_of(op_type: str) -> _Update:
-    return _UPDATES[op_type.partition("Apply")[2]]
+def _update(op: Op, given: dict[str, Any], read: str, write: str) -> None:
+    """A rule gives its results in the order of the op's variables."""
+    variables = [name for name, (operand,) in op.inputs.items() if operand.dtype == "resource"]
+    old = {name: run(read, given, resource=given[name], dtype=op.dtype) for name in variables}
+    for name, new in zip(variables, _RULES[op.type.partition("Apply")[2]](_Values(**given | old)), strict=True):
+        run(write, given | {"value": new, "updates": new}, resource=given[name])
 
 
 def _dense(op: Op, *tensors: Tensor) -> None:
-    update, inputs = _update_of(op.type), dict(zip(op.inputs, tensors, strict=True))
-    handles = {name: inputs[name] for name in update.variables.split()}
-    values = {name: tf.raw_ops.ReadVariableOp(resource=handle, dtype=op.dtype) for name, handle in handles.items()}
-    for handle, value in zip(handles.values(), update.rule(_Values(**{**op.attrs, **inputs, **values})), strict=True):
-        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    _update(op, arguments_of(op, tensors), "ReadVariableOp", "AssignVariableOp")
 
 
 def _sparse(op: Op, *tensors: Tensor) -> None:
-    inputs = dict(zip(op.inputs, tensors, strict=True))
-    update_rows = functools.partial(_update_rows, op, inputs)
+    given = arguments_of(op, tensors)
+
+    def update_rows(ids: Tensor, grad: Tensor) -> None:
+        _update(op, given | {"indices": ids, "grad": grad}, "ResourceGather", "ResourceScatterUpdate")
+
     if op.inputs["indices"][0].distinct:  # as Keras makes them
-        update_rows(inputs["indices"], inputs["grad"])
+        update_rows(given["indices"], given["grad"])
     else:
-        _in_rounds(update_rows, inputs["indices"], inputs["grad"])
-
-
-def _update_rows(op: Op, inputs: Mapping[str, Tensor], ids: Tensor, grad: Tensor) -> None:
-    update = _update_of(op.type)
-    handles = {name: inputs[name] for name in update.variables.split()}
-    rows = {name: tf.raw_ops.ResourceGather(resource=h, indices=ids, dtype=op.dtype) for name, h in handles.items()}
-    values = update.rule(_Values(**{**op.attrs, **inputs, **rows, "grad": grad}))
-    for handle, value in zip(handles.values(), values, strict=True):
-        tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=value)
+        _in_rounds(update_rows, given["indices"], given["grad"])
 
 
 def _in_rounds(update_rows: Callable[[Tensor, Tensor], None], ids: Tensor, grad: Tensor) -> None:
@@ -184,40 +170,38 @@ def _in_rounds(update_rows: Callable[[Tensor, Tensor], None], ids: Tensor, grad:
     )
 
 
+_SCALARS = "alpha lr momentum epsilon rho beta1 beta2 beta1_power beta2_power l1 l2 l2_shrinkage"
+
+
 def _case(draw: Draw) -> Case:
-    update, is_sparse = _update_of(draw.op), "Sparse" in draw.op
-    rows = draw.integer(2, 5)
+    is_sparse, rows = "Sparse" in draw.op, draw.integer(2, 5)
     shape = (rows, draw.integer(2, 4)) if is_sparse else draw.shape()
     # Those that go under a square root are positive, and large beside the square of a mean.
-    ranges = {"var": (-2, 2), "mg": (-0.5, 0.5), "m": (-1, 1), "linear": (-1, 1)}
-    inputs: dict[str, Any] = {
-        name: draw.floats(shape, *ranges.get(name, (1, 2)), plain=True) for name in update.variables.split()
-    }
-    inputs |= {name: draw.floats((), 0.1, 0.9, plain=True) for name in update.scalars.split()}
-    if "lr_power" in inputs:
-        inputs["lr_power"] = np.asarray(draw.choice(-0.5, -0.3), inputs["lr"].dtype)
-    if is_sparse:
-        inputs["indices"] = draw.integers([2 * draw.batch()], 0, rows - 1, draw.choice("int32", "int64"))
-        shape = (len(inputs["indices"]), *shape[1:])
-    inputs["delta" if "GradientDescent" in draw.op and not is_sparse else "grad"] = draw.floats(shape)
-    attrs = {update.flag: draw.seed % 2 == (update.flag == "update_slots")} if update.flag else {}
+    ranges = {"var": (-2, 2), "mg": (-0.5, 0.5), "m linear": (-1, 1), "accum accum_update v vhat ms mom": (1, 2)}
+    inputs = {name: draw.floats(shape, *ranges[names], plain=True) for names in ranges for name in names.split()}
+    inputs |= {name: draw.floats((), 0.1, 0.9, plain=True) for name in _SCALARS.split()}
+    inputs["lr_power"] = np.asarray(draw.choice(-0.5, -0.3), inputs["lr"].dtype)
+    inputs["indices"] = ids = draw.integers([2 * draw.batch()], 0, rows - 1, draw.choice("int32", "int64"))
+    inputs["grad"] = inputs["delta"] = draw.floats((len(ids), *shape[1:]) if is_sparse else shape)
+    is_even = draw.seed % 2 == 0
+    attrs = {"use_nesterov": is_even, "multiply_linear_by_lr": is_even, "update_slots": not is_even}
     return Case(inputs, attrs, fed=("indices",))
 
 
-for _name, _update in _UPDATES.items():
+for _name in _RULES:
     op_rewrite(
         f"ResourceApply{_name}",
         title="write out the optimizer's fused update",
         cases=_case,
-        fixes="wrong-numbers" if _update.defect else "crash",
-        defects=(_update.defect,) if _update.defect else (),
+        fixes="wrong-numbers" if _name in _DEFECTS else "crash",
+        defects=_DEFECTS.get(_name, ()),
         dtypes=("float32", "float16"),
         tolerance=3,
         uses_shapes=False,
     )(_dense)
 
 op_rewrite(
-    *(f"ResourceSparseApply{name}" for name, update in _UPDATES.items() if update.has_sparse_op),
+    *(f"ResourceSparseApply{name}" for name in _RULES if name not in _WITHOUT_SPARSE_OP),
     title="gather the rows, update them and scatter them back",
     cases=_case,
     fixes="crash",

@@ -10,50 +10,42 @@ from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op, Refusal, is_known
 from placement_audit.transforms.ops.building_blocks import (
     Size,
+    as_indices,
+    concat,
     elements_of,
     larger,
     pad,
-    product,
+    pad_axis,
+    positions,
     sizes,
     slice_axis,
-    stack,
-    windows,
+    window_layout,
 )
 from placement_audit.transforms.registry import op_rewrite
 
 MAX_RANK = 8  # of the plugin's Pad and Slice
 
 
-def _any_axis(draw: Draw, rank: int) -> int:
-    return draw.integer(-rank, rank - 1)
-
-
-def _pack_case(draw: Draw) -> Case:
-    shape = draw.shape(0, 3)
-    values = [draw.floats(shape) for _ in range(draw.integer(1, 4))]
-    return Case({"values": values}, {"axis": _any_axis(draw, len(shape) + 1)})
+def _stack_case(draw: Draw) -> Case:
+    shape, count = draw.shape(0, 3), draw.integer(1, 4)
+    values, axis = [draw.floats(shape) for _ in range(count)], draw.integer(-len(shape) - 1, len(shape))
+    return Case({"values": values, "value": np.stack(values, axis)}, {"num": count, "axis": axis})
 
 
 @op_rewrite(
     "Pack",
     title="stack by concatenating",
-    cases=_pack_case,
+    cases=_stack_case,
     uses_shapes=False,
 )
 def pack(op: Op, values: list[Tensor]) -> Tensor:
-    return stack(values, op.attrs["axis"])
-
-
-def _unpack_case(draw: Draw) -> Case:
-    shape = draw.shape(2, 4)
-    axis = draw.choice(1, -1)
-    return Case({"value": draw.floats(shape)}, {"num": shape[axis], "axis": axis})
+    return concat([tf.expand_dims(value, op.attrs["axis"]) for value in values], op.attrs["axis"])
 
 
 @op_rewrite(
     "Unpack",
     title="unstack by splitting",
-    cases=_unpack_case,
+    cases=_stack_case,
     uses_shapes=False,
 )
 def unpack(op: Op, x: Tensor) -> list[Tensor]:
@@ -70,7 +62,7 @@ def _reverse_case(draw: Draw) -> Case:
 @op_rewrite("ReverseV2", title="reverse with a strided slice", cases=_reverse_case)
 def reverse(op: Op, x: Tensor, given: Tensor) -> Tensor:
     rank = len(op.dims("tensor"))
-    if not is_known(op.inputs["axis"][0].value):  # as in the gradient of Keras 2's backward LSTM
+    if not is_known(op.value("axis")):  # as in the gradient of Keras 2's backward LSTM
         is_named = tf.equal(tf.cast(given, tf.int32)[:, None] % max(rank, 1), tf.range(rank))
         strides, whole = 1 - 2 * tf.reduce_sum(tf.cast(is_named, tf.int32), 0), 2**rank - 1
         return tf.strided_slice(x, [0] * rank, [0] * rank, strides, whole, whole) if rank else x
@@ -151,12 +143,10 @@ def batch_to_space(op: Op, x: Tensor, _: Tensor, crops: Tensor) -> Tensor:
 
 
 def _patch_case(draw: Draw) -> Case:
-    images = draw.op == "ExtractImagePatches"
-    rank = 2 if images else 3
-    names = ("ksizes", "strides", "rates") if images else ("ksizes", "strides")
-    attrs = {name: [1, *(draw.integer(1, 3) for _ in range(rank)), 1] for name in names}
+    rank = 2 if draw.op == "ExtractImagePatches" else 3
+    attrs = {name: [1, *(draw.integer(1, 3) for _ in range(rank)), 1] for name in ("ksizes", "strides", "rates")}
     x = draw.floats([draw.batch(), *draw.integers([rank], 7, 9), 2])
-    return Case({"images" if images else "input": x}, {**attrs, "padding": draw.choice("SAME", "VALID")})
+    return Case({"images": x, "input": x}, {**attrs, "padding": draw.choice("SAME", "VALID")})
 
 
 @op_rewrite(
@@ -169,8 +159,12 @@ def extract_patches(op: Op, x: Tensor) -> Tensor:
     widths, strides = op.attrs["ksizes"], op.attrs["strides"]
     rank, rates = len(widths) - 2, op.attrs.get("rates", [1] * len(widths))
     x = tf.ensure_shape(x, [None] * (rank + 2))
-    for axis in range(rank, 0, -1):
-        x = windows(x, axis, widths[axis], strides[axis], rates[axis], op.attrs["padding"])
+    for axis in range(rank, 0, -1):  # each becomes two: the windows, and the places in each
+        span = (widths[axis] - 1) * rates[axis] + 1
+        count, before, after = window_layout(sizes(x)[axis], span, strides[axis], op.attrs["padding"])
+        starts = np.arange(count) if isinstance(count, int) else positions(count)
+        places = starts[:, None] * strides[axis] + np.arange(0, span, rates[axis])
+        x = tf.gather(pad_axis(x, axis, before, after), as_indices(places), axis=axis)
     x = tf.transpose(x, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1])
     shape = sizes(x)
-    return tf.reshape(x, [*shape[: rank + 1], product(shape[rank + 1 :])])
+    return tf.reshape(x, [*shape[: rank + 1], math.prod(shape[rank + 1 :])])

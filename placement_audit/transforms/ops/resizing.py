@@ -5,8 +5,7 @@ Which rows are read depends on how a quotient rounds, so NumPy or the CPU works 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
@@ -19,34 +18,10 @@ from placement_audit.transforms.ops.building_blocks import (
     in_float32,
     positions,
     sizes,
-    summands,
 )
 from placement_audit.transforms.registry import op_rewrite
 
 _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table of this many
-
-
-class _Taps(NamedTuple):
-    """For each row of the result, the rows of the source that it reads and their weights. Both are NumPy matrices."""
-
-    rows: Any
-    weights: Any
-
-    def apply(self, x: Tensor, axis: int) -> Tensor:
-        return tf.reduce_sum(tf.gather(x, as_indices(self.rows), axis=axis) * self._weights_along(axis), axis + 1)
-
-    def apply_transposed(self, gradient: Tensor, axis: int, source_size: int) -> Tensor:
-        shares = tf.expand_dims(gradient, axis + 1) * self._weights_along(axis)
-        shape = sizes(gradient)
-        shares = tf.reshape(shares, [*shape[:axis], self.rows.size, *shape[axis + 1 :]])
-        return _scatter(shares, as_indices(self.rows.ravel()), source_size, axis)
-
-    def _weights_along(self, axis: int) -> Tensor:
-        return tf.constant(self.weights[(..., *[None] * (3 - axis))], tf.float32)
-
-
-def _images(x: Tensor) -> Tensor:
-    return tf.ensure_shape(x, [None] * 4)
 
 
 def _scatter(images: Tensor, rows: Tensor, count: Size, axis: int) -> Tensor:
@@ -76,33 +51,30 @@ def _nearest_rows(op: Op, old: Size, new: Size) -> Tensor:
     return as_indices(rows)
 
 
-def _centres(op: Op, old: Size, new: Size) -> Any:
-    """As `_places`, but in a column, and measured from the centre of the first row."""
-    if not (isinstance(old, int) and isinstance(new, int)):
-        raise Refusal("the height or the width is not known before the function runs")
-    return _places(op, old, new)[:, None] - (0.5 if op.attrs["half_pixel_centers"] else 0.0)
-
-
-def _linear_taps(op: Op, old: Size, new: Size) -> _Taps:
-    centres = _centres(op, old, new)
-    rows, share = np.hstack([np.floor(centres), np.ceil(centres)]), centres - np.floor(centres)
-    return _Taps(rows.clip(0, old - 1), np.hstack([1 - share, share]))
-
-
 def _cubic(distance: Any, a: float) -> Any:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
 
 
-def _cubic_taps(op: Op, old: Size, new: Size) -> _Taps:
-    centres, offsets = _centres(op, old, new), np.arange(-1, 3)
-    rows = np.floor(centres) + offsets
+def _taps(op: Op, old: Size, new: Size) -> tuple[Any, Any]:
+    """For each row of the result, the rows of the source that it reads and their weights. Both are NumPy matrices."""
+    if not (isinstance(old, int) and isinstance(new, int)):
+        raise Refusal("the height or the width is not known before the function runs")
+    centres = _places(op, old, new)[:, None] - (0.5 if op.attrs["half_pixel_centers"] else 0.0)
+    share, offsets = centres - np.floor(centres), np.arange(-1, 3)
+    if "Bilinear" in op.type:
+        return np.hstack([np.floor(centres), np.ceil(centres)]).clip(0, old - 1), np.hstack([1 - share, share])
+    rows, distance = np.floor(centres) + offsets, abs(np.round(share * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
     inside = rows.clip(0, old - 1)
-    distance = abs(np.round((centres - np.floor(centres)) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
     if not op.attrs["half_pixel_centers"]:
-        return _Taps(inside, _cubic(distance, -0.75))
+        return inside, _cubic(distance, -0.75)
     weights = np.where(rows == inside, _cubic(distance, -0.5), 0)
-    return _Taps(inside, weights / weights.sum(1, keepdims=True))
+    return inside, weights / weights.sum(1, keepdims=True)
+
+
+def _weighted(x: Tensor, weights: Any, axis: int) -> Tensor:
+    """The rows of the result are along `axis`, and their taps along the next."""
+    return x * tf.constant(weights[(..., *[None] * (3 - axis))], tf.float32)
 
 
 def _case(draw: Draw) -> Case:
@@ -110,28 +82,26 @@ def _case(draw: Draw) -> Case:
     new = draw.choice(old * draw.integers([2], 1, 3), draw.integers([2], 1, 9))
     attrs = draw.choice({"half_pixel_centers": True}, {"half_pixel_centers": True}, {"align_corners": True}, {})
     batch, fed = draw.batch(), draw.choice((), ("size",))
-    images, gradient = summands(draw, [batch, *old, 2]), summands(draw, [batch, *new, 2])
+    images, gradient = draw.summands([batch, *old, 2]), draw.summands([batch, *new, 2])
     if draw.op == "ResizeNearestNeighborGrad":
         return Case({"grads": gradient, "size": old}, attrs, fed)
-    if draw.op.endswith("Grad"):
-        return Case({"grads": gradient.astype("float32"), "original_image": images}, attrs)
-    return Case({"images": images, "size": new}, attrs, fed)
+    return Case(
+        {"images": images, "size": new, "grads": gradient.astype("float32"), "original_image": images}, attrs, fed
+    )
 
 
 @op_rewrite("ResizeNearestNeighbor", title="resize with one gather for each axis", cases=_case)
 def resize_nearest(op: Op, x: Tensor, size: Tensor) -> Tensor:
-    x = _images(x)
     for axis, new in enumerate(elements_of(op, "size", size, 2), 1):
-        x = tf.gather(x, _nearest_rows(op, sizes(x)[axis], new), axis=axis)
+        x = tf.gather(x, _nearest_rows(op, sizes(x, 4)[axis], new), axis=axis)
     return x
 
 
 @op_rewrite("ResizeNearestNeighborGrad", title="sum the gradient of each pixel's copies", cases=_case)
 @in_float32
 def resize_nearest_gradient(op: Op, gradient: Tensor, size: Tensor) -> Tensor:
-    gradient = _images(gradient)
     for axis, old in enumerate(elements_of(op, "size", size, 2), 1):
-        shape = sizes(gradient)
+        shape = sizes(gradient, 4)
         new = shape[axis]
         if op.attrs["half_pixel_centers"] and isinstance(old, int) and isinstance(new, int) and new % old == 0:
             copies = tf.reshape(gradient, [*shape[:axis], old, new // old, *shape[axis + 1 :]])
@@ -145,29 +115,24 @@ def resize_nearest_gradient(op: Op, gradient: Tensor, size: Tensor) -> Tensor:
 def resize_bicubic(op: Op, x: Tensor, size: Tensor) -> Tensor:
     if op.dtype == "float64":
         raise Refusal("the GPU cannot compute in float64")
-    x = _images(tf.cast(x, tf.float32))  # the op gives float32 for images of any dtype
+    x = tf.cast(x, tf.float32)  # the op gives float32 for images of any dtype
     for axis, new in enumerate(elements_of(op, "size", size, 2), 1):
-        x = _cubic_taps(op, sizes(x)[axis], new).apply(x, axis)
+        rows, weights = _taps(op, sizes(x, 4)[axis], new)
+        x = tf.reduce_sum(_weighted(tf.gather(x, as_indices(rows), axis=axis), weights, axis), axis + 1)
     return x
-
-
-def _resize_gradient(taps: Callable[[Op, Size, Size], _Taps], op: Op, gradient: Tensor, original: Tensor) -> Tensor:
-    gradient, old = _images(gradient), sizes(_images(original))
-    for axis in (1, 2):
-        gradient = taps(op, old[axis], sizes(gradient)[axis]).apply_transposed(gradient, axis, old[axis])
-    return gradient
 
 
 _SPREAD = "spread the gradient with weights and UnsortedSegmentSum"
 
 
+@op_rewrite("ResizeBicubicGrad", title=_SPREAD, cases=_case, dtypes=("float32",))
 @op_rewrite("ResizeBilinearGrad", title=_SPREAD, cases=_case)
 @in_float32
-def resize_bilinear_gradient(op: Op, gradient: Tensor, original: Tensor) -> Tensor:
-    return _resize_gradient(_linear_taps, op, gradient, original)
-
-
-@op_rewrite("ResizeBicubicGrad", title=_SPREAD, cases=_case, dtypes=("float32",))
-@in_float32
-def resize_bicubic_gradient(op: Op, gradient: Tensor, original: Tensor) -> Tensor:
-    return _resize_gradient(_cubic_taps, op, gradient, original)
+def resize_gradient(op: Op, gradient: Tensor, original: Tensor) -> Tensor:
+    for axis, old in enumerate(sizes(original, 4)[1:3], 1):
+        shape = sizes(gradient, 4)
+        rows, weights = _taps(op, old, shape[axis])
+        shares = _weighted(tf.expand_dims(gradient, axis + 1), weights, axis)
+        shares = tf.reshape(shares, [*shape[:axis], rows.size, *shape[axis + 1 :]])
+        gradient = _scatter(shares, as_indices(rows.ravel()), old, axis)
+    return gradient

@@ -8,14 +8,11 @@ from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.compat.types import DType
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import summands, within
+from placement_audit.transforms.ops.building_blocks import run, widen, within
 from placement_audit.transforms.registry import function_rewrite, op_rewrite
 
 if TYPE_CHECKING:
     from placement_audit.transforms.engine.body import Body
-
-
-_SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 def _read(handle: Tensor, dtype: DType) -> Tensor:
@@ -29,8 +26,7 @@ def _assign(handle: Tensor, value: Tensor) -> None:
 def _gather_case(draw: Draw) -> Case:
     table = draw.floats((3, 4, draw.integer(2, 3)))
     indices = draw.integers((3, draw.batch(), 2), 0, 2, draw.choice("int32", "int64"))
-    attrs = {"dtype": draw.dtype} | ({"batch_dims": 1} if draw.op == "ResourceGather" else {})
-    return Case({"resource": table, "indices": indices}, attrs, fed=("indices",))
+    return Case({"resource": table, "indices": indices}, {"dtype": draw.dtype, "batch_dims": 1}, fed=("indices",))
 
 
 @op_rewrite(
@@ -44,11 +40,9 @@ def _gather_case(draw: Draw) -> Case:
     uses_shapes=False,
 )
 def gather(op: Op, resource: Tensor, indices: Tensor) -> Tensor:
-    value = _read(resource, op.attrs["dtype"])
-    if op.type == "ResourceGatherNd":
-        return tf.raw_ops.GatherNd(params=value, indices=indices)
-    axis = op.attrs["batch_dims"]
-    return tf.raw_ops.GatherV2(params=value, indices=indices, axis=axis, batch_dims=axis)
+    given = {"params": _read(resource, op.attrs["dtype"]), "indices": indices}
+    axis = op.attrs.get("batch_dims")
+    return run("GatherNd", given) if axis is None else run("GatherV2", given, axis=axis, batch_dims=axis)
 
 
 def _scatter_case(draw: Draw) -> Case:
@@ -56,7 +50,7 @@ def _scatter_case(draw: Draw) -> Case:
     # The order of repeated updates is not defined, so only sums get repeats.
     indices = draw.rng.permutation(5)[:count] if "Update" in draw.op else draw.integers([count], 0, 2)
     table = draw.floats((5, 3), plain=True)
-    inputs = {"ref" if is_nd else "resource": table, "indices": indices[:, None] if is_nd else indices}
+    inputs = {"ref": table, "resource": table, "indices": indices[:, None] if is_nd else indices}
     return Case({**inputs, "updates": draw.floats((count, 3))}, fed=("indices",))
 
 
@@ -73,9 +67,9 @@ def scatter(op: Op, resource: Tensor, indices: Tensor, updates: Tensor) -> None:
     if "Nd" not in op.type:  # which also takes one scalar for all the rows
         updates = tf.broadcast_to(updates, tf.concat([tf.shape(indices), tf.shape(value)[1:]], 0))
         indices = tf.expand_dims(indices, -1)
-    wide = "float32" if value.dtype.is_floating and value.dtype.size == 2 else value.dtype
-    scattered = getattr(tf.raw_ops, "TensorScatter" + op.type.removeprefix("ResourceScatter").removeprefix("Nd"))
-    result = scattered(tensor=tf.cast(value, wide), indices=indices, updates=tf.cast(updates, wide))
+    indices = within(indices, tf.shape(value)[: tf.shape(indices)[-1]])
+    kind = op.type.removeprefix("ResourceScatter").removeprefix("Nd")
+    result = run(f"TensorScatter{kind}", {"tensor": widen(value), "indices": indices, "updates": widen(updates)})
     _assign(resource, tf.cast(result, value.dtype))
 
 
@@ -98,11 +92,11 @@ def _slice_case(draw: Draw) -> Case:
 )
 def assign_slice(op: Op, ref: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor) -> None:
     old = _read(ref, value.dtype)
-    where = {"begin": begin, "end": end, "strides": strides, **{name: op.attrs[name] for name in _SLICE_MASKS}}
-    size = tf.shape(tf.raw_ops.StridedSlice(input=old, **where))
+    where = {**op.attrs, "begin": begin, "end": end, "strides": strides}
+    size = tf.shape(run("StridedSlice", where, input=old))
 
     def padded(part: Tensor) -> Tensor:
-        return tf.raw_ops.StridedSliceGrad(shape=tf.shape(old, begin.dtype), dy=tf.broadcast_to(part, size), **where)
+        return run("StridedSliceGrad", where, shape=tf.shape(old, begin.dtype), dy=tf.broadcast_to(part, size))
 
     _assign(ref, tf.where(padded(1.0) > 0, padded(value), old))
 
@@ -110,7 +104,7 @@ def assign_slice(op: Op, ref: Tensor, begin: Tensor, end: Tensor, strides: Tenso
 def _segment_case(draw: Draw) -> Case:
     shape, segments = draw.shape(2, 3), draw.integer(1, 4)
     ids = draw.integers(shape[: draw.integer(1, 2)], -1, segments - 1, draw.choice("int32", "int64"))
-    inputs = {"data": summands(draw, shape), "segment_ids": ids, "num_segments": np.int32(segments)}
+    inputs = {"data": draw.summands(shape), "segment_ids": ids, "num_segments": np.int32(segments)}
     return Case(inputs, fed=("segment_ids",))
 
 
@@ -127,8 +121,7 @@ def segment_sum(op: Op, data: Tensor, segment_ids: Tensor, num_segments: Tensor)
     ids = tf.cast(within(segment_ids, num_segments, lowest=tf.int64.min), "int32")
     rows = tf.expand_dims(tf.maximum(ids, -1) + 1, -1)  # a negative id drops its data, here into an extra first row
     shape = tf.concat([count + 1, tf.shape(data)[tf.rank(ids) :]], 0)
-    wide = tf.cast(data, "float32") if data.dtype.size == 2 else data
-    return tf.cast(tf.scatter_nd(rows, wide, shape)[1:], data.dtype)
+    return tf.cast(tf.scatter_nd(rows, widen(data), shape)[1:], data.dtype)
 
 
 def _tied_to_a_variable(draw: Draw) -> tuple[Any, ...]:
@@ -146,7 +139,6 @@ def _tied_to_a_variable(draw: Draw) -> tuple[Any, ...]:
 
 @function_rewrite(
     "colocation",
-    triggers=(),
     stage="after",
     fixes="crash",
     ops=("Unique",),

@@ -13,16 +13,15 @@ from placement_audit.transforms.op import Op, Refusal
 from placement_audit.transforms.ops.building_blocks import (
     Size,
     as_indices,
-    comparable,
     concat,
     elements_of,
     in_float32,
     pad,
     pad_axis,
     require_floats,
+    run,
     sizes,
     slice_axis,
-    summands,
     where,
     widen,
     window_layout,
@@ -48,12 +47,8 @@ def _check_convolution(op: Op) -> None:
         raise Refusal("it is dilated, which TensorFlow's CPU kernel rejects too")
 
 
-def _volume(x: Tensor) -> Tensor:
-    return tf.ensure_shape(x, [None] * 5)
-
-
 def _as_images(x: Tensor) -> Tensor:
-    batch, depth, *rest = sizes(_volume(x))
+    batch, depth, *rest = sizes(x, 5)
     return tf.reshape(x, [batch * depth, *rest])
 
 
@@ -67,15 +62,10 @@ class _Convolution:
             raise Refusal(f"its filter's depth is unknown, or above {MAX_FILTER_DEPTH}")
         self.groups, self.inputs = self.channels // inputs, inputs
         self.stride, padding = op.attrs["strides"][1], op.attrs["padding"]
-        gaps = [
-            step - size
-            for step, size in zip(op.attrs["strides"][1:4], filter_shape, strict=False)
-            if isinstance(size, int)
-        ]
-        if padding == "SAME" and max(gaps) > 1:
+        steps = zip(op.attrs["strides"][1:4], filter_shape, strict=False)
+        if padding == "SAME" and any(isinstance(size, int) and step > size + 1 for step, size in steps):
             raise Refusal("its stride is 2 or more above the filter's size, where the CPU's kernel shifts the input")
         self.count, self.before, self.after = window_layout(self.depth, self.planes, self.stride, padding)
-        self.options = {"strides": [1, *op.attrs["strides"][2:]], "padding": padding}
         self.flat_filter_shape = [rows, columns, self.planes * inputs, self.filters]
         self.image_shape = [self.batch * self.count, self.height, self.width, self.planes * self.channels]
 
@@ -91,6 +81,12 @@ class _Convolution:
 
     def flat_filter(self, weights: Tensor) -> Tensor:
         return tf.reshape(tf.transpose(weights, [1, 2, 0, 3, 4]), self.flat_filter_shape)
+
+    def in_two_dimensions(self, op: Op, **inputs: Tensor) -> Tensor:
+        """Run the op's 2-D counterpart."""
+        options = {"strides": [1, *op.attrs["strides"][2:]], "padding": op.attrs["padding"]}
+        options |= {"input_sizes": self.image_shape, "filter_sizes": self.flat_filter_shape}
+        return run(op.type.replace("3D", "2D").removesuffix("V2"), options, **inputs)
 
 
 def _output_shape(shape: Sequence[int], window: Sequence[int], attrs: dict[str, Any]) -> list[int]:
@@ -108,19 +104,11 @@ def _geometry(draw: Draw) -> tuple[list[int], list[int], dict[str, Any]]:
 def _convolution_case(draw: Draw) -> Case:
     shape, window, attrs = _geometry(draw)
     plain = "Filter" in draw.op and draw.mode == "non-finite"  # see `differs`
-    x, weights = summands(draw, shape, 1, plain=plain), summands(draw, [*window, shape[4], 2], 1, plain=True)
-    gradient = summands(draw, [*_output_shape(shape, window, attrs), 2], 1, plain="Filter" in draw.op)
-    inputs = {
-        "Conv3D": {"input": x},
-        "Conv3DBackpropInputV2": {"input_sizes": np.array(shape, "int32"), "out_backprop": gradient},
-        "Conv3DBackpropFilterV2": {
-            "input": x,
-            "filter_sizes": np.array(weights.shape, "int32"),
-            "out_backprop": gradient,
-        },
-    }
+    x, weights = draw.summands(shape, 1, plain=plain), draw.summands([*window, shape[4], 2], 1, plain=True)
+    gradient = draw.summands([*_output_shape(shape, window, attrs), 2], 1, plain="Filter" in draw.op)
+    shapes = {"input_sizes": np.array(shape, "int32"), "filter_sizes": np.array(weights.shape, "int32")}
     # As an attr the filter is not fed, so that its shape is known, like a variable's.
-    return Case(inputs[draw.op], attrs if "Filter" in draw.op else {**attrs, "filter": weights})
+    return Case({"input": x, "out_backprop": gradient, **shapes}, {**attrs, "filter": weights})
 
 
 _CONVOLUTION: dict[str, Any] = {
@@ -134,34 +122,24 @@ _CONVOLUTION: dict[str, Any] = {
 
 @op_rewrite("Conv3D", **_CONVOLUTION)
 def convolve(op: Op, x: Tensor, weights: Tensor) -> Tensor:
-    layout = _Convolution(op, sizes(_volume(x)), sizes(_volume(weights)))
-    y = tf.raw_ops.Conv2D(input=layout.images(x), filter=layout.flat_filter(weights), **layout.options)
+    layout = _Convolution(op, sizes(x, 5), sizes(weights, 5))
+    y = layout.in_two_dimensions(op, input=layout.images(x), filter=layout.flat_filter(weights))
     return tf.reshape(y, [layout.batch, layout.count, *sizes(y)[1:]])
 
 
 @op_rewrite("Conv3DBackpropFilterV2", **_CONVOLUTION)
 def filter_gradient(op: Op, x: Tensor, filter_sizes: Tensor, gradient: Tensor) -> Tensor:
     planes, rows, columns, inputs, filters = shape = elements_of(op, "filter_sizes", filter_sizes, 5)
-    layout = _Convolution(op, sizes(_volume(x)), shape)
-    flat = tf.raw_ops.Conv2DBackpropFilter(
-        input=layout.images(x),
-        filter_sizes=layout.flat_filter_shape,
-        out_backprop=_as_images(gradient),
-        **layout.options,
-    )
+    layout = _Convolution(op, sizes(x, 5), shape)
+    flat = layout.in_two_dimensions(op, input=layout.images(x), out_backprop=_as_images(gradient))
     return tf.transpose(tf.reshape(flat, [rows, columns, planes, inputs, filters]), [2, 0, 1, 3, 4])
 
 
 @op_rewrite("Conv3DBackpropInputV2", **_CONVOLUTION)
 def input_gradient(op: Op, input_sizes: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
     shape = elements_of(op, "input_sizes", input_sizes, 5)
-    layout = _Convolution(op, shape, sizes(_volume(weights)))
-    flat = tf.raw_ops.Conv2DBackpropInput(
-        input_sizes=layout.image_shape,
-        filter=layout.flat_filter(weights),
-        out_backprop=_as_images(gradient),
-        **layout.options,
-    )
+    layout = _Convolution(op, shape, sizes(weights, 5))
+    flat = layout.in_two_dimensions(op, filter=layout.flat_filter(weights), out_backprop=_as_images(gradient))
     parts = tf.split(
         widen(tf.reshape(flat, layout.by_group(layout.count, layout.planes * layout.inputs))), layout.planes, 4
     )
@@ -180,14 +158,13 @@ def input_gradient(op: Op, input_sizes: Tensor, weights: Tensor, gradient: Tenso
 def _pooling_case(draw: Draw) -> Case:
     shape, window, attrs = _geometry(draw)
     attrs["ksize"] = [1, *window, 1]
-    x, gradient = summands(draw, shape), summands(draw, [*_output_shape(shape, window, attrs), shape[4]])
-    if draw.op == "AvgPool3DGrad":
-        return Case({"orig_input_shape": np.array(shape, "int32"), "grad": gradient}, attrs)
+    x, gradient = draw.summands(shape), draw.summands([*_output_shape(shape, window, attrs), shape[4]])
     if draw.op == "MaxPool3DGrad":
         x = np.round(draw.floats(shape, plain=True))  # with ties
         y = tf.raw_ops.MaxPool3D(input=x.astype("float32"), **attrs).numpy().astype(x.dtype)
         return Case({"orig_input": x, "orig_output": y, "grad": gradient}, attrs)
-    return Case({"input": comparable(draw, shape) if draw.op == "MaxPool3D" else x}, attrs)
+    x = draw.comparable(shape) if draw.op == "MaxPool3D" else x
+    return Case({"input": x, "orig_input_shape": np.array(shape, "int32"), "grad": gradient}, attrs)
 
 
 def _pooling_options(op: Op) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -204,7 +181,7 @@ _POOLING: dict[str, Any] = {"cases": _pooling_case, "check": _require_channels_l
 def pool(op: Op, x: Tensor) -> Tensor:
     within, across = _pooling_options(op)
     pool_images = tf.nn.max_pool2d if op.type == "MaxPool3D" else tf.nn.avg_pool2d
-    batch, depth = sizes(_volume(x))[:2]
+    batch, depth = sizes(x, 5)[:2]
     planes = pool_images(_as_images(x if op.type == "MaxPool3D" else widen(x)), **within)
     _, rows, columns, channels = sizes(planes)
     y = pool_images(tf.reshape(planes, [batch, depth, rows * columns, channels]), **across)
@@ -216,7 +193,7 @@ def pool(op: Op, x: Tensor) -> Tensor:
 def average_pool_gradient(op: Op, input_shape: Tensor, gradient: Tensor) -> Tensor:
     within, across = _pooling_options(op)
     batch, depth, height, width, channels = shape = elements_of(op, "orig_input_shape", input_shape, 5)
-    _, count, rows, columns, _ = sizes(_volume(gradient))
+    _, count, rows, columns, _ = sizes(gradient, 5)
     gradient = tf.reshape(gradient, [batch, count, rows * columns, channels])
     planes = tf.raw_ops.AvgPoolGrad(orig_input_shape=[batch, depth, rows * columns, channels], grad=gradient, **across)
     planes = tf.reshape(planes, [batch * depth, rows, columns, channels])
@@ -246,7 +223,7 @@ def max_pool_gradient(op: Op, x: Tensor, y: Tensor, gradient: Tensor) -> Tensor:
     if math.prod(map(len, covering)) > MAX_OVERLAP:
         raise Refusal(f"more than {MAX_OVERLAP} windows overlap")
     spare = [[0, 0], [0, 1], [0, 1], [0, 1], [0, 0]]  # a window with no gradient
-    shares, padded = [], (pad(_volume(y), spare), pad(_volume(gradient), spare))
+    shares, padded = [], (pad(y, spare), pad(gradient, spare))
     for indices in itertools.product(*covering):
         maximum, share = padded
         for axis, index in enumerate(indices, 1):

@@ -31,7 +31,6 @@ def _combine(x: Tensor, y: Tensor, needed: int) -> Tensor:
     "constant-masks",
     triggers=("LogicalAnd", "LogicalOr"),
     fixes="crash",
-    ops=(),
     causes=("grappler-rewrite:LogicalAnd", "grappler-rewrite:LogicalOr"),
     title="combine a mask with a constant one in float32, which Grappler may broadcast",
     example=_example,

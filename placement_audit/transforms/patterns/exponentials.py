@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.compat.types import Proto
-from placement_audit.transforms.cases import Case, Draw
+from placement_audit.transforms.cases import Draw, same_shape
 from placement_audit.transforms.engine import flow
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import cases_of, expm1, in_float32, log1p, widen
+from placement_audit.transforms.ops.building_blocks import in_float32, log1p, widen
 from placement_audit.transforms.registry import FLOATS, function_rewrite, op_rewrite
 
 if TYPE_CHECKING:
@@ -19,19 +19,20 @@ if TYPE_CHECKING:
 _ROOT_HALF = math.sqrt(0.5)
 
 
-@op_rewrite("Expm1", title="compute Expm1 from Tanh and Exp", cases=cases_of("x"), uses_shapes=False)
+@op_rewrite("Expm1", title="compute Expm1 from Tanh and Exp", uses_shapes=False)
 def exponential_less_one(op: Op, x: Tensor) -> Tensor:
     return _expm1(x)
 
 
 def _expm1(x: Tensor) -> Tensor:
-    return tf.cast(expm1(widen(x)), x.dtype)
+    wide = widen(x)
+    return tf.cast(tf.tanh(wide * 0.5) * (tf.exp(wide) + 1), x.dtype)
 
 
 @op_rewrite(
     "Log1p",
     title="compute Log1p from two fractions near 0, where the plugin's log(1 + x) has no precision",
-    cases=lambda draw: Case({"x": draw.floats(draw.shape(), -0.9, draw.choice(0.1, 3))}),
+    cases=lambda draw: same_shape(draw, -0.9, draw.choice(0.1, 3)),
     defects=("log1p-precision",),
     uses_shapes=False,
 )
@@ -40,7 +41,9 @@ def logarithm_of_one_more(op: Op, x: Tensor) -> Tensor:
     return log1p(x)
 
 
-@op_rewrite("Cosh", "Sinh", title="compute {op} from Exp", cases=cases_of("x", low=-40, high=40), uses_shapes=False)
+@op_rewrite(
+    "Cosh", "Sinh", title="compute {op} from Exp", cases=lambda draw: same_shape(draw, -40, 40), uses_shapes=False
+)
 @in_float32
 def hyperbolic(op: Op, x: Tensor) -> Tensor:
     root = tf.exp(tf.abs(x) * 0.5)  # exp(x) itself overflows before cosh(x) does
@@ -109,7 +112,6 @@ def _written_out(draw: Draw) -> tuple[Any, ...]:
     triggers=("Sub", "Log"),
     stage="after",
     fixes="crash",
-    ops=(),
     causes=("grappler-rewrite:Expm1", "grappler-rewrite:Log1p"),
     title="write exp(x) - 1, and log(1 + x) in 16 bits, so that Grappler makes no op of them that the GPU lacks",
     example=_written_out,

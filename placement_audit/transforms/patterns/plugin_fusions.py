@@ -83,7 +83,6 @@ def keep_relu(body: Body) -> None:
     stage="after",
     fixes="wrong-numbers",
     defects=("mixed-precision-cache",),
-    ops=(),
     title="keep float16 matrix products out of the fused kernel, whose cache confuses them with float32 ones",
     example=lambda draw: _dense(draw, "tanh"),
     dtypes=("float16",),
@@ -109,7 +108,6 @@ def _many_groups(draw: Draw) -> tuple[Any, ...]:
     stage="after",
     fixes="wrong-numbers",
     defects=("fused-conv-groups",),
-    ops=(),
     title="add the bias of a grouped convolution that was left whole with AddV2, since the fused kernel has no groups",
     example=_many_groups,
 )
@@ -146,7 +144,6 @@ def _updates(draw: Draw) -> tuple[Any, ...]:
     stage="after",
     fixes="wrong-numbers",
     defects=("second-adam-graph", "rmsprop-momentum"),
-    ops=(),
     title="change the sign with which Keras 2's Adam and RMSprop apply a step, so that the plugin does not fuse them",
     example=_updates,
 )

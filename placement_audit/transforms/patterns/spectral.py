@@ -6,16 +6,15 @@ becomes a pair of float32 ones, or none does.
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from placement_audit.compat.lazy import Tensor, np, tf
-from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import SHAPE_READERS
 from placement_audit.transforms.cases import Draw
 from placement_audit.transforms.op import Refusal
-from placement_audit.transforms.ops.building_blocks import pad_axis, sizes, slice_axis, where
+from placement_audit.transforms.ops.building_blocks import pad_axis, run, sizes, slice_axis, where
 from placement_audit.transforms.registry import function_rewrite
 
 if TYPE_CHECKING:
@@ -54,41 +53,36 @@ def _times(x: Tensor, matrix: Any, axis: int) -> Tensor:
     return tf.transpose(y, order) if axis != -1 else y
 
 
-def _resized(x: Tensor, axis: int, length: int) -> Tensor:
-    """Crop an axis to the length. A shorter one is an error in TensorFlow, unless it is empty."""
-    axis, size = axis % len(sizes(x)), sizes(x)[axis]
-    if isinstance(size, int) and 0 < size < length:
-        raise Refusal("the input of a Fourier transform is shorter than its length")
-    return slice_axis(pad_axis(x, axis, 0, length if isinstance(size, int) and not size else 0), axis, 0, length)
+def _resized(x: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Crop the last axes to these lengths. A shorter one is an error in TensorFlow, unless it is empty."""
+    others = len(sizes(x)) - len(lengths)
+    for axis, length in enumerate(lengths, others):
+        if 0 < (x.shape[axis] or 0) < length:
+            raise Refusal("the input of a Fourier transform is shorter than its length")
+        x = slice_axis(pad_axis(x, axis, 0, length if x.shape[axis] == 0 else 0), axis, 0, length)
+    return tf.ensure_shape(x, [*[None] * others, *lengths])
 
 
-def transform(z: Pair, axes: Sequence[int], inverse: bool) -> Pair:
+def _transform(z: Pair, axes: Sequence[int], inverse: bool) -> Pair:
     for axis in axes:
         length = _checked(sizes(z.real)[axis])
         cos, sin = _waves(length, length, length)
-        cos, sin = (cos / length, sin / length) if inverse else (cos, -sin)
-        z = Pair(
-            _times(z.real, cos, axis) - _times(z.imag, sin, axis), _times(z.real, sin, axis) + _times(z.imag, cos, axis)
-        )
+        waves = Pair(cos / length, sin / length) if inverse else Pair(cos, -sin)
+        z = _product(z, waves, functools.partial(_times, axis=axis))
     return z
 
 
-def real_transform(x: Tensor, lengths: Sequence[object]) -> Pair:
-    for axis, length in enumerate(lengths, -len(lengths)):
-        x = _resized(x, axis, _checked(length))
-        x = tf.ensure_shape(x, [length if i == axis else None for i in range(-x.shape.rank, 0)])
-    last = _checked(lengths[-1])
-    cos, sin = _waves(last, last, last // 2 + 1)
-    return transform(Pair(_times(x, cos, -1), _times(x, -sin, -1)), range(-len(lengths), -1), inverse=False)
-
-
-def inverse_real_transform(z: Pair, lengths: Sequence[object]) -> Tensor:
-    last = _checked(lengths[-1])
+def _fourier(op_type: str, x: Any, given_lengths: Tensor = None) -> Any:
+    rank, inverse = int(op_type[-2]) if op_type.endswith("D") else 1, op_type.startswith("I")
+    if given_lengths is None:
+        return _transform(x, range(-rank, 0), inverse)
+    known = tf.get_static_value(given_lengths)
+    *others, last = map(_checked, [None] if known is None else known.tolist())
     bins = last // 2 + 1
-    for axis, length in enumerate([*map(_checked, lengths[:-1]), bins], -len(lengths)):
-        shape = [length if i == axis else None for i in range(-len(sizes(z.real)), 0)]
-        z = Pair(*(tf.ensure_shape(_resized(part, axis, length), shape) for part in z))
-    z = transform(z, range(-len(lengths), -1), inverse=True)
+    if not inverse:
+        x, (cos, sin) = _resized(x, [*others, last]), _waves(last, last, bins)
+        return _transform(Pair(_times(x, cos, -1), _times(x, -sin, -1)), range(-rank, -1), inverse)
+    z = _transform(Pair(*(_resized(part, [*others, bins]) for part in x)), range(-rank, -1), inverse)
     cos, sin = _waves(last, bins, last)
     # Each bin stands for its mirror image too, except the first and, at an even length, the last.
     frequency = np.arange(bins)[:, None]
@@ -97,7 +91,6 @@ def inverse_real_transform(z: Pair, lengths: Sequence[object]) -> Tensor:
 
 
 _COMPLEX = "complex64"
-_TRANSFORM = re.compile(r"(?P<inverse>I?)(?P<real>R?)FFT(?:(?P<rank>[23])D)?")
 _TRANSFORMS = tuple(f"{kind}FFT{rank}" for kind in ("", "I", "R", "IR") for rank in ("", "2D", "3D"))
 # These do the same to the real and the imaginary parts, apart from each other.
 _LINEAR = frozenset(
@@ -141,8 +134,7 @@ def _from_real(x: Tensor) -> Pair:
 
 def _complex(real: Tensor, imag: Tensor) -> Pair:
     shape = tf.broadcast_dynamic_shape(tf.shape(real), tf.shape(imag))
-    static = tf.broadcast_static_shape(real.shape, imag.shape)
-    return Pair(*(tf.ensure_shape(tf.broadcast_to(part, shape), static) for part in (real, imag)))
+    return Pair(tf.broadcast_to(real, shape), tf.broadcast_to(imag, shape))
 
 
 _FORMULAS: Mapping[str, Callable[..., Any]] = {
@@ -162,17 +154,6 @@ _MATRIX_PRODUCTS = ("MatMul", "BatchMatMulV2")
 SPLIT_OPS = frozenset({*_FORMULAS, *_LINEAR, *SHAPE_READERS, *_TRANSFORMS, *_MATRIX_PRODUCTS, "Cast", "Const"})
 
 
-def _fourier(op_type: str, x: Any, lengths: Tensor = None) -> Any:
-    kind = _TRANSFORM.fullmatch(op_type)
-    assert kind
-    rank = int(kind["rank"] or 1)
-    if not kind["real"]:
-        return transform(x, range(-rank, 0), bool(kind["inverse"]))
-    known = tf.get_static_value(lengths)
-    given = [None] * rank if known is None else known.tolist()
-    return inverse_real_transform(x, given) if kind["inverse"] else real_transform(x, given)
-
-
 def _on_parts(op_type: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any], part: int) -> list[Tensor]:
     """Run the op itself on the real parts, or on the imaginary ones."""
 
@@ -181,11 +162,8 @@ def _on_parts(op_type: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any],
             list(map(chosen, value)) if isinstance(value, list) else value[part] if isinstance(value, Pair) else value
         )
 
-    options = {name: value for name, value in attrs.items() if not name.startswith(("T", "N", "Index", "index_type"))}
-    arguments = {**{name: chosen(value) for name, value in inputs.items()}, **options}
-    named = {"axis" if name in _CALLED_AXIS else name: value for name, value in arguments.items()}
-    outputs: list[Tensor] = tf.nest.flatten(getattr(tf.raw_ops, op_type)(**named))
-    return outputs
+    named = {"axis" if name in _CALLED_AXIS else name: chosen(value) for name, value in {**attrs, **inputs}.items()}
+    return list(tf.nest.flatten(run(op_type, named)))
 
 
 def _compute(op_type: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
@@ -206,15 +184,16 @@ def _compute(op_type: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) 
     return list(zip(_on_parts(op_type, attrs, inputs, 0), _on_parts(op_type, attrs, inputs, 1), strict=True))
 
 
-def _build(*arguments: Any) -> Any:
-    """Takes the flat tensors, then the op type, its attrs, and each input's name and which of it is complex."""
-    *tensors, op_type, attrs, layout = arguments
+def _build(*arguments: Any) -> list[Tensor]:
+    """Takes the flat tensors; the op type, its attrs, each input's name and which of it is complex; and the shapes."""
+    *tensors, op_type, attrs, layout, shapes = arguments
     remaining = iter(tensors)
     inputs = {}
     for name, is_list, complex_flags in layout:
         group = [Pair(next(remaining), next(remaining)) if flag else next(remaining) for flag in complex_flags]
         inputs[name] = group if is_list else group[0]
-    return _compute(op_type, dict(attrs), inputs)
+    results = tf.nest.flatten(_compute(op_type, dict(attrs), inputs))
+    return [tf.ensure_shape(result, shape) for result, shape in zip(results, shapes, strict=True)]
 
 
 def _constant(serialized: bytes) -> Pair:
@@ -246,10 +225,7 @@ def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
     example=_example,
 )
 def split_complex_numbers(body: Body) -> None:
-    from placement_audit.compat.graphs import (
-        is_list,
-        op_def,  # these import TensorFlow
-    )
+    from placement_audit.compat.graphs import is_list, op_def  # these import TensorFlow
 
     def is_complex(reference: str) -> bool:
         return body.dtype(reference) == _COMPLEX
@@ -267,22 +243,15 @@ def split_complex_numbers(body: Body) -> None:
         inputs = [part for reference in body.inputs(node) for part in parts.get(reference, [reference])]
         lists = {argument.name for argument in op_def(node.op).input_arg if is_list(argument)}
         layout = tuple((name, name in lists, tuple(x.dtype == _COMPLEX for x in xs)) for name, xs in op.inputs.items())
-        replaced = _stand_in(body, node, parts) if op.outputs[0].dtype == _COMPLEX else node
+        gives_pairs = op.outputs[0].dtype == _COMPLEX
+        shapes = tuple(output.shape for output in op.outputs for _ in range(1 + gives_pairs))
+        build: Callable[..., Any] = _build
+        parameters: tuple[Any, ...] = node.op, tuple(op.attrs.items()), layout, shapes
         if node.op == "Const":
-            body.replace(replaced, _constant, [], node.attr["value"].tensor.SerializeToString())
-        else:
-            body.replace(replaced, _build, inputs, node.op, tuple(op.attrs.items()), layout)
+            build, parameters = _constant, (node.attr["value"].tensor.SerializeToString(),)
+        results = body.compute(build, node, inputs, *parameters)
+        body.remove(node, () if gives_pairs else results, [result.partition(":")[0] for result in results])
+        if gives_pairs:
+            parts |= {output: results[2 * port : 2 * port + 2] for port, output in enumerate(body.outputs(node))}
         if node.op in _TRANSFORMS or node.op == "Complex":
             body.applied(node)
-
-
-def _stand_in(body: Body, node: Proto, parts: dict[str, list[str]]) -> Any:
-    """Put a node with two float32 outputs for each complex one in the place of `node`, for `Body.replace` to fill."""
-    outputs = body.outputs(node)
-    added = body.new_node("IdentityN", node, [reference for reference in node.input if reference[0] == "^"])
-    added.attr["T"].list.type.extend([tf.float32.as_datatype_enum] * 2 * len(outputs))
-    body.adopt(added, (body.call.function, node.name), [body.shape(output) for output in outputs for _ in range(2)])
-    halves = body.outputs(added)
-    parts.update({output: halves[2 * port : 2 * port + 2] for port, output in enumerate(outputs)})
-    body.remove(node, effects=[added.name])
-    return added

@@ -23,10 +23,8 @@ def _compiled(draw: Draw) -> tuple[Any, ...]:
 
 @function_rewrite(
     "forced-xla",
-    triggers=(),
     stage="first",
     fixes="crash",
-    ops=(),
     causes=("whole-step", "compiled-optimizer", "compiled-function"),
     title="run a function with jit_compile=True, or one that Keras compiles itself, op by op",
     example=_compiled,
@@ -62,7 +60,6 @@ def _functional_loop(draw: Draw) -> tuple[Any, ...]:
     triggers=tuple(LOOPS | CONDITIONALS),
     stage="after",
     fixes="crash",
-    ops=(),
     causes=("single-device-body",),
     title="lower the loops and branches of CTC and of XLA's functions, so that an op in them can fall back to the CPU",
     example=_functional_loop,
@@ -81,10 +78,8 @@ def _slice_case(draw: Draw) -> Case:
     shape = draw.shape(1, 3)
     sizes = [draw.integer(min(size, 1), size) for size in shape]
     starts = draw.integers([len(shape)], -1, 5)  # XLA moves a slice that would not fit
-    if draw.op == "XlaDynamicSlice":
-        inputs = {"start_indices": starts, "size_indices": np.array(sizes, "int32")}
-        return Case({"input": draw.floats(shape), **inputs}, fed=("start_indices",))
-    return Case({"input": draw.floats(shape), "update": draw.floats(sizes), "indices": starts}, fed=("indices",))
+    inputs = {"input": draw.floats(shape), "update": draw.floats(sizes), "size_indices": np.array(sizes, "int32")}
+    return Case({**inputs, "indices": starts, "start_indices": starts}, fed=("indices", "start_indices"))
 
 
 def _fitted(starts: Tensor, room: Tensor) -> Tensor:
