@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,10 +57,17 @@ class Baseline:
             say(f"Wrote {phrases.count(len(entries), 'entry', 'entries')} to {self.path}.")
             for finding in (finding for finding in report.wrong_numbers if finding.blocking):
                 say(f"The baseline now accepts wrong numbers: {finding.message}.")
-        report, stale = baseline.accept(report, baseline.read(self.path) if self.path.exists() else {}, key)
+        elif self.update:
+            say(f"Left {self.path} as it was: too little was judged.")
+        report, stale = baseline.accept(report, baseline.read(self.path), key)
         for entry in stale:
             say(f"Stale entry in {self.path}: {entry}. --update-baseline removes it.")
         return report
+
+
+def output_path(name: str | None) -> Path | None:
+    """None for standard output."""
+    return None if name is None or name == "-" else files.writable_path(name)
 
 
 def report_options(command: _Command) -> _Command:
@@ -76,7 +83,7 @@ def report_options(command: _Command) -> _Command:
     @click.option("-v", "--verbose", is_flag=True, help="Fold nothing: show every finding, layer and suggestion.")
     @functools.wraps(command)
     def with_output(*args: Any, format_name: str | None, output: str | None, verbose: bool, **kwargs: Any) -> Any:
-        path = None if output in (None, "-") else files.writable_path(str(output))
+        path = output_path(output)
         if path:
             _refuse_to_replace_input(path)
         chosen = format_name or formats.BY_SUFFIX.get(path.suffix.lower() if path else "", "text")
@@ -116,10 +123,10 @@ def baseline_options(command: _Command) -> _Command:
 
 def emit(report: Report, output: Output) -> NoReturn:
     """Write the report, then exit: 0 if it is clean or all its findings are accepted, else 1."""
-    if output.path is None and output.format == "text":
-        write(text.for_stdout(text.report_lines(report, verbose=output.verbose)), output)
+    if output.format == "text":
+        write_lines(text.report_lines(report, verbose=output.verbose), output)
     else:
-        write(formats.render(report, output.format, verbose=output.verbose), output)
+        write(formats.render(report, output.format), output)
     if output.path:
         say(f"{summary.headline(report)}. Wrote {output.path}.")
     sys.exit(0 if report.passes else 1)
@@ -128,6 +135,10 @@ def emit(report: Report, output: Output) -> NoReturn:
 def say(sentence: str) -> None:
     """Tell the user something beside the report, on standard error. Names in it stay text."""
     click.echo(phrases.inert(sentence), err=True)
+
+
+def write_lines(lines: Iterable[text.Line], output: Output) -> None:
+    write(text.plain(lines) if output.path else text.for_stdout(lines), output)
 
 
 def write(document: str, output: Output) -> None:

@@ -22,6 +22,7 @@ from placement_audit.cli.output import (
     say,
     strict_option,
     write,
+    write_lines,
 )
 from placement_audit.fixes.fixer import check_destination
 from placement_audit.graph.trace import Step
@@ -32,7 +33,6 @@ from placement_audit.program.jobs import DEFAULT_TIMEOUT, Check, Compare, FixJob
 from placement_audit.program.merge import ProgramReport
 from placement_audit.program.real_run import run_for_real
 from placement_audit.program.source import Program, identify
-from placement_audit.report.formats import text
 from placement_audit.report.model import Policy, Report
 from placement_audit.targets import resolve
 
@@ -179,8 +179,7 @@ def compare_command(job_fields: dict[str, Any], batch_sizes: list[int] | None, o
     job = Compare(**job_fields, target="live", batch_sizes=sizes, outputs=_absolute(output.path))
     comparison = api.compare(job, verbose=output.verbose)
     if output.format == "text":
-        render = text.plain if output.path else text.for_stdout
-        write(render(views.lines(comparison, verbose=output.verbose)), output)
+        write_lines(views.lines(comparison, verbose=output.verbose), output)
     else:
         write(comparison.to_json() if output.format == "json" else comparison.to_html(), output)
     if output.path:

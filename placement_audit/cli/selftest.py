@@ -6,14 +6,12 @@ import sys
 
 import click
 
-from placement_audit.cli.output import Output, say, write
+from placement_audit.cli.output import Output, output_path, say, write, write_lines
 from placement_audit.errors import AuditError
-from placement_audit.measure import layout
-from placement_audit.measure.selftest import DEFAULT_TIMEOUT, render, selftest, with_sandbox
+from placement_audit.measure.selftest import render, selftest
 from placement_audit.program.api import sandbox_problem
-from placement_audit.report.formats import text
-from placement_audit.support import files
-from placement_audit.targets import Target, snapshots
+from placement_audit.report.formats import code_review, text
+from placement_audit.targets import snapshots
 from placement_audit.targets.measurements import keep_costs
 
 _SUMMARY_BY_SUFFIX = {".md": "markdown", ".txt": "text"}
@@ -26,7 +24,7 @@ MAX_TIMEOUT = 86_400
 @click.option(
     "--timeout",
     type=click.IntRange(1, MAX_TIMEOUT),
-    default=DEFAULT_TIMEOUT,
+    default=60,
     show_default=True,
     metavar="SECONDS",
     help="How long one probe may take.",
@@ -43,33 +41,26 @@ def selftest_command(format_name: str | None, output: str | None, timeout: int, 
     Exit status: 0 the GPU computes rightly; 1 something does not, or a kernel could not be tried; 2 there is no
     GPU, or could not do the job.
     """
-    path = None if output in (None, "-") else files.writable_path(str(output))
+    path = output_path(output)
     summary_format = _SUMMARY_BY_SUFFIX.get(path.suffix.lower()) if path else None
-    snapshot_path = None if summary_format else path
-    shown = Output(
-        format_name or summary_format or ("json" if output == "-" else "text"), path if summary_format else None
-    )
-    problem = sandbox_problem()
-    target = with_sandbox(selftest(timeout), problem)
+    shown_format = format_name or summary_format or ("json" if output == "-" else "text")
+    shown, snapshot_path = Output(shown_format, path if summary_format else None), None if summary_format else path
+    target = selftest(timeout, sandbox_problem())
+    found = target.measurements
     try:
         if snapshot_path:
             write(snapshots.dumps(target), Output("json", snapshot_path))
     finally:  # minutes of measuring are not lost to a full disk
         summary = render.heading(target), render.sections(target, output if snapshot_path else None, verbose=verbose)
         if shown.format == "text":
-            write((text.plain if shown.path else text.for_stdout)(layout.as_lines(*summary)), shown)
+            write_lines(text.section_lines(*summary), shown)
         else:
-            write(snapshots.dumps(target) if shown.format == "json" else layout.as_markdown(*summary), shown)
+            write(snapshots.dumps(target) if shown.format == "json" else code_review.sections_markdown(*summary), shown)
     if path:
         say(f"Wrote {output}.")
-    _keep_costs(target)
-    sys.exit(1 if render.faults(target.measurements) else 0)
-
-
-def _keep_costs(target: Target) -> None:
-    found = target.measurements
     try:
-        if found.costs and (path := keep_costs(found.costs, found.machine, target.plugin)):
-            say(f"Audits and enable_rewrites() on this machine now use the measured costs. To undo that, delete {path}")
+        if found.costs and (kept := keep_costs(found.costs, found.machine, target.plugin)):
+            say(f"Audits and enable_rewrites() on this machine now use the measured costs. To undo that, delete {kept}")
     except AuditError as error:
         say(f"The costs were not kept. {error}")
+    sys.exit(1 if render.Faults(found).summary else 0)

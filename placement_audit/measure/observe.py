@@ -5,89 +5,57 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from placement_audit.graph.trace import Trace
-from placement_audit.measure.client import Worker, pack
-from placement_audit.measure.protocol import Failure
+from placement_audit.measure import graph_jobs
+from placement_audit.measure.packing import pack
+from placement_audit.measure.worker import Failure
 from placement_audit.predict.pipeline import predict
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, PlacedOp, Report
 from placement_audit.support import phrases
-from placement_audit.targets import live
+from placement_audit.targets import Target, live
 from placement_audit.troubleshoot.logs.placement_log import Placement
 from placement_audit.troubleshoot.logs.reader import LogReader
-
-# Judges the same graph again, with the named ops on the given device types and no placement errors.
-Rejudge = Callable[[Mapping[str, str]], Report]
 
 _RENAMINGS = re.compile(r"_tfg_inlined_\S{1,500}?_\d+(?=/|$)|/_\d+(?=/|$)")
 _RAISED_BY_THE_PLACER = ("colocation-conflict", "device-mismatch")
 
+_NO_GPU = Finding(
+    "no-gpu",
+    "Nothing was observed, because TensorFlow sees no GPU here",
+    notes=("the rest of this report is predicted; leave out observe=True to judge by the prediction alone",),
+    suggestions=(advice.DOCTOR,),
+)
 
-@dataclass(frozen=True)
-class Observation:
-    machine: str  # the name of the live target
-    entry: str  # the function that was called
-    placements: Sequence[Placement]
+
+class Observation(NamedTuple):
+    devices: Mapping[str, str]  # by the op's name
     started: bool  # the function was placed, and began to run
-    errors: tuple[Finding, ...] = ()  # the failure, where it is a matter of placement
-    failure: Failure | None = None
+    failure: Failure | None
+    errors: list[Finding]  # the failure, where it is a matter of placement
 
 
-def observe(trace: Trace, report: Report, inputs: Any) -> Report:
-    """Run `trace` once, on copies of its variables, and set the result beside the predicted `report`.
-
-    `inputs` is any structure that holds the user's arrays.
-    """
+def observe(trace: Trace, predicted: Report, inputs: Any) -> Report:
+    """Run `trace` once, on copies of its variables. `inputs` is any structure that holds the user's arrays."""
     if not live.has_gpu():
-        return _without_gpu(report)
-    program = pack(trace, inputs)
-    with Worker(with_gpu=True, log_placement=True) as worker:
-        result = worker.call(program)
-        log = worker.log()
-    failure = result if isinstance(result, Failure) else None
-    reader = LogReader()
-    reader.feed(f"{log}\n{failure.message if failure else ''}\n")
+        others = [each for each in predicted.findings if each.code != "no-gpu"]
+        return dataclasses.replace(predicted, findings=(*others, _NO_GPU))
     machine = live.read()
-    diagnosis = reader.report(machine)
-    observation = Observation(
-        machine=machine.name,
-        entry=trace.entry,
-        placements=reader.placements,
-        started=trace.entry in reader.executions,
-        errors=tuple(finding for finding in diagnosis.findings if finding.severity == "error") if failure else (),
-        failure=failure,
-    )
-    return reconcile(report, observation, lambda devices: predict(trace, machine, observed_devices=devices))
-
-
-def _without_gpu(report: Report) -> Report:
-    finding = Finding(
-        "no-gpu",
-        "Nothing was observed, because TensorFlow sees no GPU here",
-        notes=("the rest of this report is predicted; leave out observe=True to judge by the prediction alone",),
-        suggestions=(advice.DOCTOR,),
-    )
-    others = [each for each in report.findings if each.code != "no-gpu"]
-    return dataclasses.replace(report, findings=(*others, finding))
-
-
-def reconcile(predicted: Report, seen: Observation, rejudge: Rejudge) -> Report:
-    devices = _observed_devices(predicted.op_records, seen)
-    moved = [op for op in predicted.op_records if seen.started and devices.get(op.name, op.device) != op.device]
+    seen = _run(trace, inputs, predicted.op_records, machine)
+    moved = [op for op in predicted.op_records if seen.started and seen.devices.get(op.name, op.device) != op.device]
     errors = [finding for finding in predicted.findings if finding.severity == "error"]
-    refuted = [error for error in errors if _is_refuted(error, seen, devices)]
+    refuted = [error for error in errors if _is_refuted(error, seen)]
     surprises = [error for error in seen.errors if not any(_same_cause(error, each) for each in errors)]
 
-    judged = rejudge(devices) if moved or refuted else predicted
+    judged = predict(trace, machine, observed_devices=seen.devices) if moved or refuted else predicted
     findings = [
         *(error for error in errors if error not in refuted),
         *(_located(error, predicted.op_records) for error in surprises),
         *(finding for finding in judged.findings if finding.severity != "error"),
-        *_moves(() if refuted else moved, devices),  # the devices of a graph that was to fail were only a guess
+        *_moves(() if refuted else moved, seen.devices),  # the devices of a graph that was to fail were only a guess
         *(_mismatch(f"The real run got past a predicted {error.code}", error) for error in refuted),
         *(_mismatch(f"The real run raised a {error.code} that was not predicted", error) for error in surprises),
     ]
@@ -97,20 +65,32 @@ def reconcile(predicted: Report, seen: Observation, rejudge: Rejudge) -> Report:
         target=predicted.target,
         basis="observed",
         findings=tuple(findings),
-        op_records=tuple(op._replace(observed=devices.get(op.name)) for op in judged.op_records),
-        unchecked=(*_gaps(predicted, seen, devices, len(errors) - len(refuted)), *judged.unchecked),
+        op_records=tuple(op._replace(observed=seen.devices.get(op.name)) for op in judged.op_records),
+        unchecked=(*_gaps(predicted, machine, seen, len(errors) - len(refuted)), *judged.unchecked),
         judged=judged.judged and not inconclusive,
     )
 
 
-def _observed_devices(ops: Sequence[PlacedOp], seen: Observation) -> dict[str, str]:
+def _run(trace: Trace, inputs: Any, ops: Sequence[PlacedOp], machine: Target) -> Observation:
+    reader, failure = LogReader(), None
+    with graph_jobs.graph_worker(with_gpu=True, log_placement=True) as worker:
+        try:
+            worker.run(graph_jobs.call, pack(trace, inputs))
+        except Failure as raised:
+            failure = raised
+        reader.feed(f"{worker.log()}\n{failure.message if failure else ''}\n")
+    errors = [finding for finding in reader.report(machine).findings if failure and finding.severity == "error"]
+    devices = _observed_devices(ops, reader.placements, trace.entry)
+    return Observation(devices, trace.entry in reader.executions, failure, errors)
+
+
+def _observed_devices(ops: Sequence[PlacedOp], placements: Sequence[Placement], entry: str) -> dict[str, str]:
     by_function: dict[str | None, list[PlacedOp]] = defaultdict(list)
     for op in ops:
         by_function[op.function].append(op)
     # The log names only the function that eager code called, and not even that one if placing it fails.
-    placements = [placement for placement in seen.placements if not placement.eager_op]
-    entries = [placement for placement in placements if placement.function == seen.entry]
-    unnamed = [placement for placement in placements if placement.function is None]
+    entries = [each for each in placements if each.function == entry and not each.eager_op]
+    unnamed = [each for each in placements if each.function is None and not each.eager_op]
     devices: dict[str, str] = {}
     for function, members in by_function.items():
         is_named = function is None and bool(entries)
@@ -141,12 +121,12 @@ def _matched(ops: Sequence[PlacedOp], placement: Placement) -> dict[str, str]:
     return found
 
 
-def _is_refuted(error: Finding, seen: Observation, devices: Mapping[str, str]) -> bool:
+def _is_refuted(error: Finding, seen: Observation) -> bool:
     if error.code == "incompatible-versions":
         return False
     if seen.failure is None:
         return True
-    was_placed = seen.started and bool(error.ops) and all(name in devices for name in error.ops)
+    was_placed = seen.started and bool(error.ops) and all(name in seen.devices for name in error.ops)
     raised = any(_same_cause(each, error) for each in seen.errors)
     return was_placed and error.code in _RAISED_BY_THE_PLACER and not raised
 
@@ -162,27 +142,23 @@ def _same_cause(raised: Finding, predicted: Finding) -> bool:
     return bool({*raised.op_types} & {*predicted.op_types})
 
 
-def _located(error: Finding, ops: Sequence[PlacedOp]) -> Finding:
-    """A log knows neither the layers' labels nor the user's lines."""
-    culprits = [op for op in ops if op.name in error.ops]
-    return dataclasses.replace(
-        error, layers=_layers(culprits) or error.layers, source=_source(culprits) or error.source
-    )
+def _located(finding: Finding, ops: Sequence[PlacedOp]) -> Finding:
+    """With the layers and the line of its ops. A log knows neither the layers' labels nor the user's lines."""
+    names = set(finding.ops)
+    layers = tuple(dict.fromkeys(op.layer for op in ops if op.layer and op.name in names))
+    source = next((op.source for op in ops if op.source and op.name in names), finding.source)
+    return dataclasses.replace(finding, layers=layers or finding.layers, source=source)
 
 
 def _moves(moved: Sequence[PlacedOp], devices: Mapping[str, str]) -> Iterator[Finding]:
     for device in sorted({devices[op.name] for op in moved}):
         ops = [op for op in moved if devices[op.name] == device]
         op_types = tuple(sorted({op.op for op in ops}))
-        yield Finding(
-            "prediction-mismatch",
+        message = (
             f"{phrases.count(len(ops), 'op')} ran on the {device}, not on the {ops[0].device} as predicted "
-            f"({phrases.join_truncated(op_types, 4)})",
-            op_types=op_types,
-            ops=tuple(op.name for op in ops),
-            layers=_layers(ops),
-            source=_source(ops),
+            f"({phrases.join_truncated(op_types, 4)})"
         )
+        yield _located(Finding("prediction-mismatch", message, op_types, tuple(op.name for op in ops)), ops)
 
 
 def _mismatch(message: str, error: Finding) -> Finding:
@@ -191,23 +167,15 @@ def _mismatch(message: str, error: Finding) -> Finding:
     )
 
 
-def _layers(ops: Sequence[PlacedOp]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(op.layer for op in ops if op.layer))
-
-
-def _source(ops: Sequence[PlacedOp]) -> str | None:
-    return next((op.source for op in ops if op.source), None)
-
-
-def _gaps(predicted: Report, seen: Observation, devices: Mapping[str, str], errors: int) -> Iterator[str]:
-    if predicted.target != seen.machine:
-        yield f"The real run was on {seen.machine}; the prediction is for {predicted.target}."
+def _gaps(predicted: Report, machine: Target, seen: Observation, errors: int) -> Iterator[str]:
+    if predicted.target != machine.name:
+        yield f"The real run was on {machine.name}; the prediction is for {predicted.target}."
     if seen.failure and not seen.errors:
         stage = "was placed, but did not finish" if seen.started else "could not be run"
-        yield f"In a process of its own, the step {stage}: {seen.failure.headline}."
+        yield f"In a process of its own, the step {stage}: {seen.failure}."
     if seen.errors and errors > 1:
         yield "TensorFlow stops at its first error, so the real run confirms one error at most."
-    if seen.started and (unseen := sum(op.name not in devices for op in predicted.op_records)):
+    if seen.started and (unseen := sum(op.name not in seen.devices for op in predicted.op_records)):
         yield (
             f"The log does not show {phrases.count(unseen, 'op')}, whose devices are predicted: it leaves out what "
             "XLA compiles, and what Grappler removes from the body of a call, or is never reached there."

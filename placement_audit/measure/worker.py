@@ -1,142 +1,133 @@
-"""The worker's side: rebuilds each program that it is sent, and runs it."""
+"""A fresh process that calls functions for this one. It is sent graphs and values, never a user's Python classes."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import functools
+import os
+import pickle
+import re
+import socket
+import subprocess
+import tempfile
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
-from placement_audit.errors import logger
-from placement_audit.measure.protocol import Feed, GraphProgram, Settings, serve
+from placement_audit.errors import AuditError
+from placement_audit.support import phrases, process
 
-WARM_UP_CALLS = 3
-MIN_SAMPLES, MAX_SAMPLES = 7, 200
+START_SECONDS = 600  # the first import of TensorFlow after an install can take minutes
 
+_CLUTTER = re.compile(r"\{\{function_node \S{1,300}\}\} |^\s*\(\d+\) ")
+_PREAMBLES = ("Graph execution error", "Detected at node", "File ", "<stack traces", "root error(s)")
 
-def sample_times(call: Callable[[], object], seconds: float) -> list[float]:
-    """The seconds that each call took, after some to warm up, for about `seconds` in all. `call` must wait."""
-
-    def timed() -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    for _ in range(WARM_UP_CALLS):
-        timed()
-    samples: list[float] = []
-    while len(samples) < MIN_SAMPLES or (sum(samples) < seconds and len(samples) < MAX_SAMPLES):
-        samples.append(timed())
-    return samples
+Result = TypeVar("Result")
 
 
-def wait_for(outputs: Iterable[Any], spare: Callable[[], Any] | None = None) -> None:
-    """Wait for the GPU, by reading back the smallest output that lies in its memory.
+@dataclass(eq=False)
+class Failure(Exception):
+    """A job raised an error in the worker, or did not return."""
 
-    A call returns once its kernels are queued, and `sync_devices` does nothing on a plugin's GPU. The copy of a result
-    is queued behind them. If every output is in host memory, `spare` gives a tensor to read instead.
+    message: str
+    died: bool = False  # the worker went with it
+    timed_out: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> Failure:
+        return cls(f"{type(error).__name__}: {getattr(error, 'message', error)}")
+
+    def __str__(self) -> str:
+        """The first line that says something, for a message of ours."""
+        if re.search(r"callback (?:with key=)?pyfunc_", self.message):
+            return "it calls Python through tf.py_function, and Python cannot be sent there"
+        lines = (_CLUTTER.sub("", line).strip() for line in self.message.splitlines())
+        first = next((line for line in lines if line and not any(words in line for words in _PREAMBLES)), "no message")
+        return textwrap.shorten(phrases.without_folder(first), 240, placeholder=" …").rstrip(".")
+
+
+class Worker(contextlib.ExitStack):
+    """Starts on entry. A process that has died is replaced at the next job.
+
+    Each process first calls `prepare`, which raises `AuditError` if it is of no use. One that has not finished a job
+    after `timeout` seconds is ended.
     """
-    on_gpu = [output for output in outputs if _can_be_awaited(output)]
-    if on_gpu:
-        min(on_gpu, key=lambda output: output.shape.num_elements()).numpy()
-    elif spare:
-        spare().numpy()
 
+    def __init__(self, prepare: Callable[[], None], environment: Mapping[str, str], timeout: float | None) -> None:
+        super().__init__()
+        self._prepare, self.timeout = prepare, timeout
+        self._environment = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", **environment}  # the caller shares a CUDA card
+        self._environment.pop("TF_CPP_VLOG_FILENAME", None)
 
-def _can_be_awaited(tensor: Any) -> bool:
-    is_plain = tensor.dtype.is_numpy_compatible and bool(tensor.shape.num_elements())
-    return is_plain and "CPU:" not in tensor.backing_device
+    def __enter__(self) -> Worker:
+        self.restart()
+        return self
 
+    def restart(self) -> None:
+        """Start a fresh process, in place of any earlier one, and do not wait for it."""
+        self.close()
+        self._log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        ours, theirs = (end.detach() for end in socket.socketpair())
+        self._connection = self.enter_context(Connection(ours))
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": self._log}
+        child = process.started("measure.worker", [theirs], pass_fds=[theirs], env=self._environment, **streams)
+        self._process = self.enter_context(child)
+        self._send(self._prepare)
+        self._is_preparing = True
 
-_SAMPLING_SECONDS = 0.5
+    def run(self, job: Callable[..., Result], *arguments: object) -> Result:
+        """Call a module-level function there. Raises `Failure`."""
+        if not self._is_preparing and self._process.poll() is not None:
+            self.restart()
+        if self._is_preparing:
+            self._is_preparing = False
+            self._await_start()
+        self._send(functools.partial(job, *arguments))
+        result: Result = self._receive(self.timeout)
+        return result
+
+    def log(self, start: int = 0) -> str:
+        """What the latest process has written to standard error, from this byte on."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size - start, start).decode(errors="replace")
+
+    def _await_start(self) -> None:
+        try:
+            self._receive(START_SECONDS)
+        except Failure as failure:
+            kind, _, reason = failure.message.partition(": ")
+            unexplained = f"TensorFlow does not start ({failure}); `placement-audit doctor` says why."
+            raise AuditError(reason if kind == AuditError.__name__ else unexplained) from None
+
+    def _send(self, job: Callable[[], object]) -> None:
+        self._log_read = os.fstat(self._log.fileno()).st_size  # where the log stood when the latest job was sent
+        with contextlib.suppress(OSError):  # a process that is dead already is noticed when it does not answer
+            self._connection.send(job)
+
+    def _receive(self, timeout: float | None) -> Any:
+        try:
+            if not self._connection.poll(timeout):
+                self.close()
+                raise Failure(f"it did not finish in {timeout:g} seconds", died=True, timed_out=True)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            ending = process.ending(self._process.wait())
+            last_line = self.log(self._log_read).strip().rpartition("\n")[2]
+            answer = Failure(f"the process {ending}" + (f" after: {last_line}" if last_line else ""), died=True)
+        if isinstance(answer, Failure):
+            raise answer
+        return answer
 
 
 def main(descriptor: str) -> None:
-    serve(descriptor, {"prepare": prepare, "call": call, "train": train, "measure": measure})
-
-
-def prepare(settings: Settings) -> list[str]:
-    """Returns the types of the devices that are then in use."""
-    import tensorflow as tf
-
-    if settings.log_placement:
-        tf.debugging.set_log_device_placement(True)  # it has no effect once any op has run
-    for module in settings.op_libraries:
-        try:
-            importlib.import_module(module)
-        except Exception:  # if the graph needs its ops, running it will say so
-            logger.info("%s does not import", module, exc_info=True)
-    devices = tf.config.list_physical_devices()
-    tf.config.set_visible_devices([device for device in devices if device.name not in settings.hidden_devices])
-    tf.config.optimizer.set_experimental_options(settings.optimizer_options)
-    if settings.auto_clustering:
-        tf.config.optimizer.set_jit("autoclustering")
-    tf.config.experimental.enable_tensor_float_32_execution(settings.tensor_float_32)
-    tf.config.threading.set_inter_op_parallelism_threads(settings.threads[0])
-    tf.config.threading.set_intra_op_parallelism_threads(settings.threads[1])
-    return [device.device_type for device in tf.config.list_logical_devices()]
-
-
-def call(program: GraphProgram) -> list[Any]:
-    """The outputs of one call; None for those that are no plain array."""
-    with _loaded(program) as (run, _):
-        return [output.numpy() if output.dtype.is_numpy_compatible else None for output in run()]
-
-
-def train(program: GraphProgram, calls: int, variables: Sequence[int]) -> list[Any]:
-    """The values of the variables at these positions among the arguments, after so many calls."""
-    with _loaded(program) as (run, owners):
-        for _ in range(calls):
-            run()
-        return [owners[position].numpy() for position in variables]
-
-
-def measure(program: GraphProgram) -> list[float]:
-    """The seconds that each of several calls took, after some to warm up."""
-    import tensorflow as tf
-
-    # On the default device, for a step that returns nothing from the GPU. Each read gives a tensor not yet copied.
-    marker = tf.Variable(0.0)
-    with _loaded(program) as (run, _):
-        return sample_times(lambda: wait_for(run(), marker.read_value), _SAMPLING_SECONDS)
-
-
-@contextlib.contextmanager
-def _loaded(program: GraphProgram) -> Iterator[tuple[Callable[[], list[Any]], list[Any]]]:
-    """A way to call the program, and the object that owns each argument."""
-    import tensorflow as tf
-
-    from placement_audit.compat.devices import registered
-
-    tf.config.set_soft_device_placement(True)
-    owned = [_rebuilt(feed) for feed in program.feeds]
-    arguments = [argument for argument, _ in owned]
-    tf.config.set_soft_device_placement(program.soft_placement)
-    with registered(program.functions, program.entry) as function, tf.device(program.device_scope):
-        yield lambda: function(arguments), [owner for _, owner in owned]
-
-
-def _rebuilt(feed: Feed) -> tuple[Any, Any]:
-    """The tensor to pass, and the object that keeps its resource alive."""
-    import tensorflow as tf
-
-    from placement_audit.compat.devices import iterator_handle
-
-    with tf.device("CPU"):
-        tensors = [tf.constant(array, tf.string if array.dtype.kind in "OSU" else None) for array in feed.arrays]
-        if feed.kind == "iterator":
-            iterator = iter(tf.data.Dataset.from_tensors(tuple(tensors) or 0).repeat())
-            return iterator_handle(iterator), iterator
-        if feed.kind == "table":
-            keys, values = tensors
-            table = tf.lookup.StaticHashTable(
-                tf.lookup.KeyValueTensorInitializer(keys, values), tf.zeros([], values.dtype)
-            )
-            return table.resource_handle, table
-    with tf.device("CPU" if feed.on_cpu else None):
-        if feed.kind == "tensor":
-            return (tensors[0] if feed.on_cpu else tf.identity(tensors[0])), None
-        # An opaque resource is only a handle on the right device: enough to be placed with, not to be used.
-        variable = tf.Variable(tensors[0] if tensors else 0.0)
-        return variable.handle, variable
+    """In the child: do each job that arrives, until the parent closes the connection."""
+    connection = Connection(int(descriptor))
+    with contextlib.suppress(EOFError):
+        while job := connection.recv_bytes():
+            try:
+                answer = pickle.loads(job)()  # loading it imports its module, which may fail too
+            except Exception as error:
+                answer = Failure.of(error)
+            connection.send(answer)

@@ -11,15 +11,15 @@ import json
 import os
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from placement_audit.codes import kind_of
 from placement_audit.errors import AuditError
 from placement_audit.report.records import AnyReport, FindingRecord, ReportRecord
+from placement_audit.report.summary import Names
 from placement_audit.support import files, phrases, versioned_json
 
 VERSION = 1
@@ -64,30 +64,20 @@ class Key(NamedTuple):
 Sections = dict[Key, tuple[AcceptedFinding, ...]]
 
 
-@dataclass(frozen=True)
-class _StoredSection:
-    tool: Literal["check", "pytest"]
-    name: str
-    subject: str
-    target: str
-    accepted: object
-    call: int = 1
-
-
 def entries_of(report: ReportRecord) -> tuple[AcceptedFinding, ...]:
     """What a baseline must hold for `report` to pass."""
-    kinds = {layer.name: layer.kind for layer in report.layer_records}
-    return _counted(Counter(entry for finding in report.findings for entry, _ in _needs(finding, kinds, report)))
+    names = Names(report)
+    return _counted(Counter(entry for finding in report.findings for entry, _ in _needs(finding, names)))
 
 
 def accept(report: AnyReport, sections: Sections, key: Key) -> tuple[AnyReport, tuple[AcceptedFinding, ...]]:
     """`report` with the findings that the baseline covers marked as accepted, and the entries that are stale."""
     own = key in sections
     left = _uses(sections[key] if own else _borrowed(sections, key))
-    kinds = {layer.name: layer.kind for layer in report.layer_records}
+    names = Names(report)
     findings = []
     for finding in report.findings:
-        needs = _needs(finding, kinds, report)
+        needs = _needs(finding, names)
         new = []
         for entry, layer in needs:
             left[entry] -= 1
@@ -112,22 +102,16 @@ def _borrowed(sections: Sections, key: Key) -> tuple[AcceptedFinding, ...]:
     return alike.pop() if len(alike) == 1 else ()
 
 
-def _needs(
-    finding: FindingRecord, kinds: dict[str, str], report: ReportRecord
-) -> list[tuple[AcceptedFinding, str | None]]:
+def _needs(finding: FindingRecord, names: Names) -> list[tuple[AcceptedFinding, str | None]]:
     """Each entry that `finding` uses up, with the layer's real name."""
     # To accept "no GPU" would be to accept an audit that looked at nothing.
     if not finding.blocking or finding.code == "no-gpu":
         return []
     pairs = [(layer, op) for layer in finding.layers or (None,) for op in finding.op_types or (None,)]
     if kind_of(finding.cause) == "rnn-loop":  # its layers need not have the same ops
-        names = set(finding.ops)
-        present = {(op.layer, op.op) for op in report.op_records if op.name in names}
+        present = {(names.ops[name].layer, names.ops[name].op) for name in finding.ops if name in names.ops}
         pairs = [pair for pair in pairs if pair in present] or pairs
-    return [
-        (AcceptedFinding(finding.code, op, layer and stable_name(layer, kinds.get(layer))), layer)
-        for layer, op in pairs
-    ]
+    return [(AcceptedFinding(finding.code, op, stable_name(layer, names)), layer) for layer, op in pairs]
 
 
 def _uses(entries: Iterable[AcceptedFinding]) -> Counter[AcceptedFinding]:
@@ -142,9 +126,12 @@ def _counted(counts: Counter[AcceptedFinding]) -> tuple[AcceptedFinding, ...]:
     return tuple(entry._replace(times=counts[entry]) for entry in ordered)
 
 
-def stable_name(layer: str, kind: str | None) -> str:
+def stable_name(layer: str | None, names: Names) -> str | None:
+    if not layer:
+        return layer
     *parents, leaf = layer.split("/")
-    return "/".join([*(_without_automatic_number(p, None) for p in parents), _without_automatic_number(leaf, kind)])
+    stems = (_without_automatic_number(parent, None) for parent in parents)
+    return "/".join([*stems, _without_automatic_number(leaf, names.kinds.get(layer))])
 
 
 def _without_automatic_number(name: str, kind: str | None) -> str:
@@ -160,27 +147,25 @@ def read(path: Path) -> Sections:
     """An older file may hold one audit twice, for a Mac and for its prediction. What either accepts stays accepted."""
     sections: Sections = {}
     for key, entries in _read(path)[0].items():
-        twin = sections.get(key.shared)
-        sections[key.shared] = entries if twin is None else _counted(_uses(entries) | _uses(twin))
+        sections[key.shared] = _counted(_uses(entries) | _uses(sections.get(key.shared, ())))
     return sections
 
 
 def _read(path: Path) -> tuple[Sections, dict[str, Any]]:
     """The sections, and the document as it stands in the file."""
-    if path.is_file() and path.stat().st_size == 0:
-        return {}, {}  # made with `touch`
+    if not path.exists() or (path.is_file() and path.stat().st_size == 0):  # it may be made with `touch`
+        return {}, {}
     document, name = versioned_json.read_document(path, kind="baseline", version=VERSION, max_bytes=MAX_BYTES)
     problem = f"{name} is not a valid baseline"
     sections: Sections = {}
-    audits = versioned_json.convert(list[_StoredSection], document.get("audits"), key="audits", problem=problem)
-    for index, found in enumerate(audits):
-        place = f"audits[{index}].accepted"
-        entries = versioned_json.convert_rows(AcceptedFinding, found.accepted, key=place, problem=problem)
-        key = Key(found.tool, found.name, found.subject, found.target, found.call)
+    keys = versioned_json.convert_rows(Key, document.get("audits"), key="audits", problem=problem)
+    for index, key in enumerate(keys):
+        accepted, place = document["audits"][index].get("accepted"), f"audits[{index}].accepted"
+        entries = versioned_json.convert_rows(AcceptedFinding, accepted, key=place, problem=problem)
         if key in sections:
-            raise AuditError(f"{problem}: it lists {found.name!r} twice for {found.target}.")
+            raise AuditError(f"{problem}: it lists {key.name!r} twice for {key.target}.")
         if any(entry.times < 1 for entry in entries):
-            raise AuditError(f'{problem}: "times" should be 1 or more, in {found.name!r}.')
+            raise AuditError(f'{problem}: "times" should be 1 or more, in {key.name!r}.')
         sections[key] = entries
     return sections, document
 
@@ -191,23 +176,22 @@ def update(path: Path, fresh: Sections, is_obsolete: Callable[[Key], bool] = lam
     So do keys that the user added, such as a reason, for as long as their entry or section does.
     """
     with _locked(path):
-        sections, document = _read(path) if path.exists() else ({}, {})
+        sections, document = _read(path)
         stored = dict(zip(sections, document.get("audits", ()), strict=True))
         kept = [key for key in stored if key.shared not in fresh and not is_obsolete(key.shared)]
         audits = {key: {**key._asdict(), **stored[key]} for key in kept}
-        filed_under = {key.shared: key for key in sorted(stored)}
+        by_shared_key = {key.shared: stored[key] for key in sorted(stored)}
         for key, entries in fresh.items():
-            old_key = filed_under.get(key, key)
-            old = stored.get(old_key, {})
-            added: dict[AcceptedFinding, dict[str, Any]] = defaultdict(dict)
-            for entry, written in zip(sections.get(old_key, ()), old.get("accepted", ()), strict=True):
-                added[entry._replace(times=1)].update(
-                    {k: v for k, v in written.items() if k not in AcceptedFinding._fields}
-                )
-            accepted = [{**entry._asdict(), **added[entry._replace(times=1)]} for entry in entries]
+            old = by_shared_key.get(key, {})
+            accepted = [_with_added_keys(entry, old.get("accepted", ())) for entry in entries]
             audits[key] = {**key._asdict(), **old, "target": key.target, "accepted": accepted}
         header = {"format": "placement-audit-baseline", **document, "version": VERSION}
         files.write_text(path, _dumps(header, [audits[key] for key in sorted(audits)]))
+
+
+def _with_added_keys(entry: AcceptedFinding, stored: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    alike = (each for each in stored if (each["code"], each.get("op"), each.get("layer")) == entry[:3])
+    return entry._asdict() | {key: value for each in alike for key, value in each.items() if key not in entry._fields}
 
 
 def _dumps(header: dict[str, Any], audits: list[dict[str, Any]]) -> str:

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from placement_audit.errors import AuditError
+from placement_audit.report import html, summary
+from placement_audit.report.formats import graphs, json_report, text
 from placement_audit.report.records import (
     Edge,
     Effect,
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
 
 # All that a report is made of. Only the formats import `records`.
 __all__ = ["Edge", "Effect", "Finding", "PlacedOp", "Policy", "ProgramStep", "Rank", "Report", "Suggestion"]
-
-# Some views are slow to import, so each is loaded by the method that uses it.
 
 
 class ShownAsText:
@@ -53,14 +53,10 @@ class Suggestion(SuggestionRecord, ShownAsText):
     """A change that would fix a finding, or make the step faster."""
 
     def __str__(self) -> str:
-        from placement_audit.report.formats import text
-
         return text.for_stdout(text.suggestion_lines(self))
 
     def _repr_html_(self) -> str:
-        from placement_audit.report import html
-
-        return html.suggestion_fragment(self)
+        return html.fragment("finding.html", suggestion=self)
 
 
 @dataclass(frozen=True)
@@ -70,14 +66,10 @@ class Finding(FindingRecord, ShownAsText):
     suggestions: tuple[Suggestion, ...] = ()
 
     def __str__(self) -> str:
-        from placement_audit.report.formats import text
-
-        return text.for_stdout(text.finding_lines(self, verbose=False))
+        return text.for_stdout(text.finding_lines(self, summary.Names()))
 
     def _repr_html_(self) -> str:
-        from placement_audit.report import html
-
-        return html.finding_fragment(self)
+        return html.fragment("finding.html", finding=self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,71 +105,53 @@ class Report(ReportRecord, ShownAsText):
     @cached_property
     def graph(self) -> networkx.MultiDiGraph[str]:
         """The placed ops, by name, and the edges between them."""
-        from placement_audit.report.formats import graphs
-
         return graphs.to_networkx(self)
 
     @cached_property
     def ops(self) -> pandas.DataFrame:
         """One row for each op."""
-        from placement_audit.report import summary
+        import pandas
 
-        return summary.ops_frame(self)
+        frame = pandas.DataFrame(list(self.op_records), columns=list(PlacedOp._fields))
+        return frame.astype({"group": "Int64", "repeats": "Int64", "on_host": bool, "seconds": float})
 
     @cached_property
     def layers(self) -> pandas.DataFrame:
         """One row for each layer, in the model's order."""
-        from placement_audit.report import summary
+        import pandas
 
-        return summary.layers_frame(self)
+        frame = pandas.DataFrame(summary.layer_rows(self), columns=list(summary.LayerRow._fields))
+        return frame.astype({"seconds": float})
 
     def to_text(self, *, verbose: bool = False) -> str:
         """Plain text, never coloured. With `verbose`, nothing is folded."""
-        from placement_audit.report.formats import text
-
         return text.plain(text.report_lines(self, verbose=verbose))
 
     def to_json(self) -> str:
         """Everything in the report, in a versioned form that `from_json` reads without TensorFlow."""
-        from placement_audit.report.formats import json_report
-
         return json_report.dumps(self)
 
     @classmethod
     def from_json(cls, source: str | bytes | os.PathLike[str]) -> Report:
         """Read what `to_json` wrote. A `str` is the JSON itself; a file is an `os.PathLike`."""
-        from placement_audit.report.formats import json_report
-
         return json_report.loads(source, cls)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """The notebook's view as a page that stands alone. With `path`, it is also written there."""
-        from placement_audit.report import html
-        from placement_audit.support import files
-
-        page = html.report_page(self)
-        if path is not None:
-            files.write_text(path, page + "\n")
-        return page
+        return html.report_page(self, path)
 
     def _repr_html_(self) -> str:
-        from placement_audit.report import html
-
         return html.report_fragment(self)
 
     def __str__(self) -> str:
-        from placement_audit.report.formats import text
-
         return text.for_stdout(text.report_lines(self, verbose=False))
 
     def __rich__(self) -> rich.text.Text:
-        from placement_audit.report.formats import text
-
         return text.styled(text.report_lines(self, verbose=False))
 
     def __repr__(self) -> str:
-        about = " on ".join(filter(None, (self.subject, self.target)))
-        return f"<Report {self.verdict}: {about}; findings: {len(self.findings)}, ops: {len(self.op_records)}>"
+        counts = f"findings: {len(self.findings)}, ops: {len(self.op_records)}"
+        return f"<Report {self.verdict}: {summary.title(self)}; {counts}>"
 
     def __getstate__(self) -> dict[str, Any]:
         # Without the cached views, a pickle stays small and loads without pandas.
@@ -198,8 +172,6 @@ class Policy:
 
     def apply(self, report: Report) -> Report:
         """Mark the findings. The verdict stays as it was; `passes` follows the marks."""
-        if self.strict and not self.min_share:
-            return report
         return dataclasses.replace(report, findings=tuple(map(self._marked, report.findings)))
 
     def _marked(self, finding: Finding) -> Finding:

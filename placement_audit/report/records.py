@@ -176,21 +176,27 @@ def portable(report: AnyReport) -> AnyReport:
     """The report as every format writes it: it is passed on to others, and must not name the folder it was made in."""
     plain = phrases.without_folder
 
-    def reworded(finding: FindingRecord) -> FindingRecord:
-        return replace(
+    def reworded(suggestions: Iterable[SuggestionRecord]) -> tuple[SuggestionRecord, ...]:
+        return tuple(replace(each, title=plain(each.title), detail=plain(each.detail)) for each in suggestions)
+
+    report = with_paths(report, phrases.portable_path)
+    findings = (
+        replace(
             finding,
             message=plain(finding.message),
             notes=tuple(map(plain, finding.notes)),
             source_line=finding.source_line and plain(finding.source_line),
-            suggestions=tuple(replace(each, detail=plain(each.detail)) for each in finding.suggestions),
+            suggestions=reworded(finding.suggestions),
         )
-
-    report = with_paths(report, phrases.portable_path)
+        for finding in report.findings
+    )
     return replace(
         report,
         subject=plain(phrases.portable_path(report.subject)),
         unchecked=tuple(map(plain, report.unchecked)),
-        findings=tuple(map(reworded, report.findings)),
+        caveats=tuple(map(plain, report.caveats)),
+        findings=tuple(findings),
+        advice=reworded(report.advice),
     )
 
 
@@ -213,9 +219,5 @@ def with_paths(report: AnyReport, convert: Callable[[str], str]) -> AnyReport:
 
 def _rank(finding: FindingRecord) -> tuple[bool, int, float, int]:
     """Wrong numbers first, since nothing else would tell the user of them; then by code, and by cost."""
-    return (
-        finding.consequence != "wrong-numbers",
-        list(CODES).index(finding.code),
-        -(finding.share or 0),
-        -finding.bytes,
-    )
+    is_visible = finding.consequence != "wrong-numbers"
+    return is_visible, list(CODES).index(finding.code), -(finding.share or 0), -finding.bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from placement_audit.graph.trace import LayerInfo
 from placement_audit.report.records import (
@@ -19,10 +19,6 @@ from placement_audit.report.records import (
 )
 from placement_audit.support.phrases import count, duration, join_truncated, percent, place, size
 from placement_audit.targets import live
-
-if TYPE_CHECKING:
-    import pandas
-
 
 _BASES = {
     "predicted": "predicted",
@@ -129,6 +125,14 @@ def how_to_confirm(report: ReportRecord) -> str:
     return "`placement-audit compare` shows whether you get the CPU's numbers" if is_on_mac else ""
 
 
+def by_prominence(report: ReportRecord) -> tuple[list[FindingRecord], list[FindingRecord], list[FindingRecord]]:
+    """The findings that a short form shows in full, those that are accepted, and the host work."""
+    accepted = [finding for finding in report.findings if finding.accepted]
+    host_work = [finding for finding in report.findings if not finding.accepted and finding.code == "host-work"]
+    others = [finding for finding in report.findings if not finding.accepted and finding.code != "host-work"]
+    return one_for_each_cause(others), accepted, host_work
+
+
 def one_for_each_cause(findings: Sequence[FindingRecord]) -> list[FindingRecord]:
     """Show a layer's lost fused kernel inside the fallback that it causes. A report keeps both, for `allow`."""
     causes = {f.cause.details: f for f in findings if f.code == "slow-recurrent" and f.cause and f.cause.details}
@@ -190,10 +194,11 @@ class LayerRow(NamedTuple):
     other_cpu_ops: int
     seconds: float | None  # estimate of its time in one step
 
-
-def status_of(finding: FindingRecord) -> str:
-    """What a finding makes of the layers that it names."""
-    return "warning" if finding.verdict == "clean" and finding.severity == "warning" else finding.verdict
+    @property
+    def figures(self) -> tuple[str, ...]:
+        """As the tables show them, with nothing for a zero."""
+        counts = (f"{number:,}" if number else "" for number in (self.ops, self.fallback_ops, self.other_cpu_ops))
+        return *counts, size(self.bytes) if self.bytes else "", duration(self.seconds) if self.seconds else ""
 
 
 def runs_on_host(op: PlacedOp) -> bool:
@@ -225,7 +230,8 @@ def summarise(
 ) -> LayerRow:
     """One row. In a step that never `runs`, nothing is on a device, and nothing is copied."""
     ran = ops if runs else ()
-    statuses = {best, *map(status_of, findings), *(_ROLE_STATUSES.get(op.role, best) for op in ops)}
+    statuses = {best, *(_ROLE_STATUSES.get(op.role, best) for op in ops)}
+    statuses |= {"warning" if (f.verdict, f.severity) == ("clean", "warning") else f.verdict for f in findings}
     return LayerRow(
         name=layer.name,
         kind=layer.kind,
@@ -278,21 +284,11 @@ def _device(ops: Sequence[PlacedOp]) -> str | None:
         or [op for op in ops if op.role == "host-work" and op.bytes]
         or ops
     )
-    devices = {"CPU" if runs_on_host(op) and op.role != "plumbing" else op.device for op in computing}
+    return one_device({"CPU" if runs_on_host(op) and op.role != "plumbing" else op.device for op in computing})
+
+
+def one_device(devices: set[str]) -> str | None:
     return "mixed" if len(devices) > 1 else next(iter(devices), None)
-
-
-def ops_frame(report: ReportRecord) -> pandas.DataFrame:
-    import pandas
-
-    frame = pandas.DataFrame(list(report.op_records), columns=list(PlacedOp._fields))
-    return frame.astype({"group": "Int64", "repeats": "Int64", "on_host": bool, "seconds": float})
-
-
-def layers_frame(report: ReportRecord) -> pandas.DataFrame:
-    import pandas
-
-    return pandas.DataFrame(layer_rows(report), columns=list(LayerRow._fields)).astype({"seconds": float})
 
 
 _EFFECTS = {"same": "same results", "changes-training": "changes training", "unknown": ""}
@@ -308,37 +304,37 @@ def layers_of(finding: FindingRecord, kinds: Mapping[str, str], most: int | None
     return f"{'layer' if len(finding.layers) == 1 else 'layers'} {names}{f' ({shared})' if shared else ''}"
 
 
-def chain_of(finding: FindingRecord, op_types: Mapping[str, str]) -> str:
-    """A conflict's chain: its variable by name, then each op by type."""
-    if len(finding.chain) < 2:
-        return ""
-    start = finding.variables[0] if len(finding.variables) == 1 else finding.chain[0]
-    return " → ".join([start, *(op_types.get(name, name) for name in finding.chain[1:])])
+class Names:
+    """What a report knows about the layers, nodes and steps that its findings name."""
+
+    def __init__(self, report: ReportRecord | None = None) -> None:
+        self.kinds = {layer.name: layer.kind for layer in report.layer_records} if report else {}
+        self.ops = {op.name: op for op in report.op_records} if report else {}
+        self._step_count = len(report.steps) if report else 0
+
+    def notes_of(self, finding: FindingRecord, *, chain: bool = True) -> list[str]:
+        """A finding's notes, followed by its chain, its culprits and its cost."""
+        notes = list(finding.notes)
+        links = [self.ops[name].op if name in self.ops else name for name in finding.chain[1:]]
+        if links and chain:
+            start = finding.variables[0] if len(finding.variables) == 1 else finding.chain[0]
+            notes.append(f"tied together by: {' → '.join([start, *links])}")
+        said = " ".join([finding.message, *notes, *links])
+        if finding.consequence != "wrong-numbers" and not all(op_type in said for op_type in finding.op_types):
+            notes.append(f"ops: {', '.join(finding.op_types)}")
+        costs = [f"{percent(finding.share)} of the step's time"] if finding.share is not None else []
+        costs += [f"{size(finding.bytes)} copied between CPU and GPU in each step"] if finding.bytes else []
+        return [*notes, f"estimated cost: {'; '.join(costs)}"] if costs else notes
+
+    def steps_of(self, finding: FindingRecord) -> str:
+        """Which of a program's steps have the finding. Empty where the program has only one."""
+        if len(finding.steps) == self._step_count > 2:
+            return f"all {self._step_count} steps"
+        return join_truncated(finding.steps, 3) if self._step_count > 1 else ""
 
 
-def notes_of(finding: FindingRecord, op_types: Mapping[str, str], *, chain: bool = True) -> list[str]:
-    """A finding's notes, followed by its chain, its culprits and its cost."""
-    notes = list(finding.notes)
-    links = chain_of(finding, op_types)
-    if links and chain:
-        notes.append(f"tied together by: {links}")
-    said = " ".join([finding.message, *notes, links])
-    if finding.consequence != "wrong-numbers" and not all(op_type in said for op_type in finding.op_types):
-        notes.append(f"ops: {', '.join(finding.op_types)}")
-    costs = [
-        f"{percent(finding.share)} of the step's time" if finding.share is not None else "",
-        f"{size(finding.bytes)} copied between CPU and GPU in each step" if finding.bytes else "",
-    ]
-    if any(costs):
-        notes.append(f"estimated cost: {'; '.join(filter(None, costs))}")
-    return notes
-
-
-def steps_of(finding: FindingRecord, step_count: int) -> str:
-    """Which of a program's steps have the finding. Empty where the program has only one."""
-    if step_count < 2 or not finding.steps:
-        return ""
-    return f"all {step_count} steps" if len(finding.steps) == step_count > 2 else join_truncated(finding.steps, 3)
+def message_of(finding: FindingRecord) -> str:
+    return f"{finding.message} ({acceptance(finding)})" if finding.accepted else finding.message
 
 
 def label_of(finding: FindingRecord) -> str:

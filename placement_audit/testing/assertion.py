@@ -115,7 +115,7 @@ def message(report: Report, *, verbose: bool | None) -> str:
     if verbose:
         return text.plain([headline, text.Line(), *text.report_lines(report, verbose=True)])
     shown = blocking if verbose is None else blocking[:MAX_FINDINGS]
-    lines = [headline, text.Line(), *text.findings_lines(shown, text.Names(report), verbose=False)]
+    lines = [headline, text.Line(), *text.findings_lines(shown, summary.Names(report), verbose=False)]
     lines += [text.Line("also, wrong numbers: ", finding.message) for finding in besides]
     if not report.judged:
         lines += text.unchecked_lines(report, verbose=False)

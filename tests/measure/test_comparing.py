@@ -87,6 +87,34 @@ def test_a_wrong_update_diverges_although_outputs_and_gradients_agree():
     assert (found["faulty"].divergence[:2], found["faulty"].diverges_at) == (("conv", "update"), 8)
 
 
+def steps_that_fail():
+    model, x, y = regressor(ROWS, [layers.Dense(4)], "sgd")
+
+    def in_python(labels, outputs):
+        return tf.numpy_function(np.mean, [outputs], tf.float32)
+
+    model.compile("sgd", "mse", metrics=[lambda *pair: tf.reshape(in_python(*pair), [])])
+    with pytest.raises(AuditError, match=r"its step does not run on the CPU.*py_function"):
+        compare(model, x, y, batch_sizes=[2])
+
+    class LimitedOnTheGpu(keras.Sequential):
+        def train_step(self, data):
+            limit = 2 if tf.config.list_logical_devices("GPU") else 100
+            tf.Assert(tf.shape(data[0])[0] <= limit, ["too large"])
+            return super().train_step(data)
+
+    model = LimitedOnTheGpu([keras.Input(x.shape[1:]), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return compare(model, x, y, batch_sizes=[2, 4])
+
+
+@pytest.mark.once
+def test_the_gpu_is_blamed_for_a_step_that_fails_at_a_named_size_unless_the_cpu_fails_too():
+    comparison = on_stand_in(steps_that_fail)
+    assert (comparison.agrees, list(comparison.timings["batch_size"])) == (False, [2])
+    assert comparison.failure.startswith("with a batch of 4, ") and "too large" in comparison.failure
+
+
 def subtler_faults():
     keras.utils.set_random_seed(0)
     noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), name="noise")

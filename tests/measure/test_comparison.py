@@ -13,8 +13,7 @@ import pytest
 
 from placement_audit import AuditError, compare
 from placement_audit.measure.compare.differences import LayerProbe, ToleranceCheck, update_errors
-from placement_audit.measure.compare.records import DefectMatch, Difference, Divergence, Spread, Timing
-from placement_audit.measure.compare.result import Comparison
+from placement_audit.measure.compare.result import Comparison, DefectMatch, Difference, Divergence, Spread, Timing
 from placement_audit.support.numerics import has_signal
 
 SAMPLE = Path(__file__).with_name("comparison-1.json")

@@ -10,7 +10,7 @@ from tests.standin import StandIn
 def what_is_read():
     import tensorflow as tf
 
-    from placement_audit.measure.worker import wait_for
+    from placement_audit.measure.graph_jobs import wait_for
 
     with tf.device("CPU"):
         on_cpu = tf.ones(1)

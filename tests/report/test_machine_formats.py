@@ -9,7 +9,7 @@ import jsonschema
 import networkx
 import pytest
 
-from placement_audit import Finding, Report
+from placement_audit import Finding, Report, Suggestion
 from placement_audit.codes import CODES
 from placement_audit.report import formats
 from placement_audit.report.model import ProgramStep
@@ -105,9 +105,16 @@ def test_no_format_names_the_folder(repository, name, file):
     report = dataclasses.replace(
         report, findings=(finding,), steps=steps, unchecked=(error,), subject=f"{Path.cwd()}/m"
     )
+    hint = Suggestion(f"mend {Path.cwd()}/a.py", detail=error)
+    report = dataclasses.replace(report, caveats=(error,), advice=(hint,))
     written = formats.render(report, name, verbose=True)
     assert repository.parent.name not in written
     assert name == "dot" or path.name in written
+
+
+def test_a_pages_title_does_not_name_the_folders_around_a_saved_model(repository):
+    (path := repository / "model.keras").touch()
+    assert "<title>clean: ../model.keras on" in samples.with_findings(subject=str(path)).to_html()
 
 
 def test_a_report_is_still_shown_when_the_working_directory_is_gone(repository):
@@ -146,6 +153,12 @@ def test_an_annotation_names_a_saved_notebook_and_no_line_of_its_json(repository
 
 def test_an_annotation_names_no_file_outside_the_repository(repository):
     assert formats.render(at("/usr/lib/model.py:3"), "github").startswith("::error title=")
+
+
+def test_a_finding_in_a_library_is_annotated_at_the_step_that_calls_it(repository):
+    finding = Finding("cpu-fallback", "Elu", source="/usr/lib/model.py:3", steps=("fit",))
+    report = samples.with_findings(finding, steps=(ProgramStep("fit", f"{repository}/src/a.py:7"),))
+    assert formats.render(report, "github").startswith("::error file=src/a.py,line=7,")
 
 
 def test_networkx_reads_the_graphml_back():

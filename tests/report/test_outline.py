@@ -35,7 +35,7 @@ def test_clean_layers_fold_by_stage_around_one_that_falls_back():
 def test_a_fold_does_not_hide_the_findings_inside_it():
     names = [f"dense_{number}" for number in range(100)]
     report = samples.chain_of_layers(names, names)
-    [fold] = [box for box in layout.draw(report, summary.layer_rows(report)).boxes if box.folded]
+    [fold] = [box for box in layout.Drawing(report, summary.layer_rows(report)).blocks if box.folded]
     assert (fold.status, fold.caption, fold.side.crossing) == ("falls-back", "96 layers, 96 with findings", "3.1 MB")
 
 

@@ -17,7 +17,7 @@ from placement_audit import Target, audit
 from placement_audit.cli import main
 from placement_audit.measure import selftest
 from placement_audit.measure.selftest import beliefs, defect_probes, kernels
-from placement_audit.measure.selftest.session import ProbeSession
+from placement_audit.measure.selftest.session import describe, probe_worker
 from placement_audit.support.progress import progress
 from placement_audit.targets import KernelTable, releases
 from placement_audit.targets.defects import by_name
@@ -48,16 +48,17 @@ def problems(target, activation):
 
 
 def test_a_healthy_gpu_passes():
-    with on(StandIn()):
-        target = selftest.selftest(PATIENCE, parts=("tables", "kernels"))
-    found = target.measurements
+    with on(StandIn()), probe_worker(PATIENCE) as worker, progress("") as show:
+        target, _ = worker.run(describe)
+        shipped = beliefs.shipped_target(target)
+        placed, tried = list(beliefs.measure(worker, shipped, show)), list(kernels.measure(worker, target, show))
     # A TensorFlow that no plugin supports is compared with the last table. The stand-in keeps its list kernels there.
-    differing = {difference.op for difference in found.differences}
+    differing = {difference.op for difference in beliefs.differences(shipped, target)}
     assert bool(differing) == (not releases.plugins_for(target.tensorflow))
-    assert outcomes(found.beliefs) == {op: "refuted" if op in differing else "confirmed" for op in beliefs.USAGES}
+    assert outcomes(placed) == {op: "refuted" if op in differing else "confirmed" for op in beliefs.USAGES}
     # The oldest releases have no CPU kernel that the stand-in could compute these with.
     lacking = {("FusedBatchNormV3", "bfloat16"), ("FusedBatchNormGradV3", "bfloat16")}
-    computed = [r for r in found.kernels if not ((r.op, r.dtype) in lacking and "STANDIN: placed" in r.detail)]
+    computed = [r for r in tried if not ((r.op, r.dtype) in lacking and "STANDIN: placed" in r.detail)]
     assert [result for result in computed if result.outcome != "same"] == []
     assert len(computed) > 250
 
@@ -65,8 +66,8 @@ def test_a_healthy_gpu_passes():
 @pytest.mark.once
 def test_without_the_faults_the_defects_are_absent_and_audits_drop_them():
     mac = Target.resolve("metal")
-    with on(StandIn()), ProbeSession(PATIENCE) as session, progress("") as show:
-        results = defect_probes.measure(session, WRONG_NUMBERS, mac, show)
+    with on(StandIn()), probe_worker(PATIENCE) as worker, progress("") as show:
+        results = defect_probes.measure(worker, WRONG_NUMBERS, mac.plugin, Measurements(), show)
     assert outcomes(results) == {"lost-relu": "absent", "ignored-mask": "absent"}
     measured = dataclasses.replace(mac, measurements=Measurements(defects=tuple(results)))
     assert [finding.consequence for finding in problems(mac, "relu")] == ["wrong-numbers"]
@@ -162,8 +163,8 @@ def test_kernels_that_abort_or_hang_are_reported_and_the_rest_still_run():
     broken = StandIn(aborting=("Erf",), hanging=("Exp",))
     float32_kernels = KernelTable([f"{op} GPU T=float32" for op in ("Erf", "Exp", "Floor")])
     machine = dataclasses.replace(Target.resolve("metal"), kernels=float32_kernels)
-    with on(broken), ProbeSession(timeout=10) as session, progress("") as show:
-        results = list(kernels.measure(session, machine, show))
+    with on(broken), probe_worker(timeout=10) as worker, progress("") as show:
+        results = list(kernels.measure(worker, machine, show))
     assert outcomes(results, "op") == {"Erf": "aborts", "Exp": "hangs", "Floor": "same"}
 
 
@@ -183,6 +184,6 @@ def test_the_whole_command_passes_a_healthy_gpu():
 
 @pytest.mark.slow
 def test_a_rewrite_that_uses_a_wrong_kernel_is_measured_as_wrong():
-    with on(StandIn(wrong=("Exp",))):
-        found = selftest.selftest(PATIENCE, parts=("rewrites",)).measurements
+    with on(StandIn(wrong=("Exp",))), probe_worker(PATIENCE) as worker, progress("") as show:
+        found = Measurements(rewrites=tuple(kernels.measure_rewrites(worker, ["Elu", "lost-relu"], show)))
     assert [found.rewrite_is_wrong(name) for name in ("Elu", "lost-relu")] == [True, False]

@@ -9,12 +9,11 @@ from click.testing import CliRunner
 
 from placement_audit.cli import main
 from placement_audit.cli import selftest as command
-from placement_audit.measure import layout
-from placement_audit.measure.protocol import Failure
-from placement_audit.measure.selftest import beliefs, kernels, render, with_sandbox
+from placement_audit.measure.selftest import beliefs, kernels, render
 from placement_audit.measure.selftest.kernel_cases import CASES
 from placement_audit.measure.selftest.session import MAX_DEATHS_IN_A_ROW, Series, anonymous
-from placement_audit.report.formats.text import plain
+from placement_audit.measure.worker import Failure
+from placement_audit.report.formats import code_review, text
 from placement_audit.targets import KernelTable, builtin, releases, resolve
 from placement_audit.targets.measurements import (
     BeliefResult,
@@ -58,7 +57,8 @@ def steps(**results):
     ],
 )
 def test_what_counts_against_a_gpu(results, is_faulty):
-    assert bool(render.faults(measured(**results).measurements)) == is_faulty
+    assert bool(render.Faults(measured(**results).measurements).summary) == is_faulty
+    assert all(step.id for step in steps(**results))
     assert steps(**results)[-1].title.startswith("Nothing needs fixing") != is_faulty
 
 
@@ -73,7 +73,7 @@ def test_only_what_the_library_did_not_foresee_is_a_surprise():
 
 def test_the_verdict_counts_what_could_not_be_tried():
     found = Measurements(defects=(DefectResult("lost-relu", "untried"), DefectResult("ignored-mask", "absent")))
-    assert render.verdict(found).endswith("1 probe could not be tried.")
+    assert render.verdict(found).summary.endswith("1 probe could not be tried.")
 
 
 def test_the_line_is_advised_where_it_worked_and_once_for_all_its_defects():
@@ -96,8 +96,8 @@ def test_a_fix_that_failed_or_is_for_the_other_keras_is_never_advised():
 def test_messages_stay_text_in_both_forms():
     target = measured(kernels=(KernelResult("Tanh", "float32", "raises", "a | <b>\x1b[31m"),))
     summary = render.heading(target), list(render.sections(target, None, verbose=False))
-    assert "\x1b" not in plain(layout.as_lines(*summary))
-    document = layout.as_markdown(*summary)
+    assert "\x1b" not in text.plain(text.section_lines(*summary))
+    document = code_review.sections_markdown(*summary)
     assert "| Tanh in float32 | raises | a \\| \\<b\\>" in document
     assert "Apple M2, GPU METAL, macOS 15.1" in document
 
@@ -145,6 +145,8 @@ def test_each_float_kernel_of_the_plugin_has_a_case_unless_no_layer_emits_it():
 def test_a_series_gives_up_only_after_deaths_in_a_row():
     class Answering:
         def run(self, probe, answer):
+            if isinstance(answer, Failure):
+                raise answer
             return answer
 
     series, death, same = Series(Answering()), Failure("killed", died=True), ("same", "")
@@ -164,7 +166,7 @@ def test_a_series_gives_up_only_after_deaths_in_a_row():
     ],
 )
 def test_what_goes_where(arguments, printed, saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "selftest", lambda timeout: measured(defects=(present("lost-relu"),)))
+    monkeypatch.setattr(command, "selftest", lambda *_: measured(defects=(present("lost-relu"),)))
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(main, ["selftest", *arguments])
     assert result.exit_code == 1
@@ -175,7 +177,7 @@ def test_what_goes_where(arguments, printed, saved, tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_writable", [True, False])
 def test_the_costs_are_kept_for_this_machine(is_writable, tmp_path, monkeypatch):
     costs = dataclasses.replace(MAC.costs, gpu_launch=1.5e-5, measured=True)
-    monkeypatch.setattr(command, "selftest", lambda timeout: measured(costs=costs))
+    monkeypatch.setattr(command, "selftest", lambda *_: measured(costs=costs))
     monkeypatch.setenv("PLACEMENT_AUDIT_COSTS", str(tmp_path / "kept"))
     if not is_writable:
         (tmp_path / "kept").touch()
@@ -187,7 +189,7 @@ def test_the_costs_are_kept_for_this_machine(is_writable, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("problem", "said"), [(None, "cannot write"), ("It wrote.", "It wrote.")])
 def test_the_sandbox_is_reported_and_a_failed_one_is_a_surprise(problem, said):
-    target = with_sandbox(measured(), problem)
+    target = measured(beliefs=(beliefs.sandbox(problem),))
     assert said in next(
         each.summary for each in render.sections(target, None, verbose=False) if each.title == "Sandbox"
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from placement_audit import errors
 from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
 from placement_audit.measure.compare.result import Comparison
+from placement_audit.measure.graph_jobs import graph_worker
 from placement_audit.support.progress import progress
 from placement_audit.targets import live
 
@@ -29,7 +32,7 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
         rewrite: Run the GPU's side as `enable_rewrites()` would, as every comparison does while rewrites are enabled.
 
     Raises:
-        AuditError: There is no GPU, or the model does not run on the CPU.
+        AuditError: There is no GPU, or the model or its step does not run on the CPU.
     """
     sizes = BATCH_SIZES if batch_sizes is None else checked_batch_sizes(batch_sizes)
     model = _keras_model(model)
@@ -37,41 +40,32 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
         raise AuditError(
             "TensorFlow sees no GPU here, so there is nothing to compare; `placement-audit doctor` says why."
         )
-    from placement_audit.measure.compare.accuracy import NumberCheck, matching_defect
-    from placement_audit.measure.compare.timing import StepCheck, cpu_and_gpu
+    from placement_audit.measure.compare.accuracy import NumberCheck, Side
+    from placement_audit.measure.compare.timing import with_steps
     from placement_audit.tracing.inputs import sample_of
     from placement_audit.transforms import gate, selection
 
-    sample = sample_of(model, inputs)
-    machine = live.read()
+    sample, machine = sample_of(model, inputs), live.read()
+    # The CPU's side is traced with the GPU hidden: under a mere device scope, Keras 3 still emits the fused RNN op.
+    without_gpu = replace(machine, has_gpu=False, has_xla=False)
     rewritten = (rewrite or gate.enabled() is not None) and selection.is_metal(machine)
     unchecked = ["Nothing was rewritten: the rewrites are for Apple's GPU alone."] if rewrite and not rewritten else []
-    with progress("compare") as show, cpu_and_gpu(machine, rewritten) as (cpu, gpu):
-        check = NumberCheck(model, sample, cpu, machine, show)
+    with progress("compare") as show, graph_worker(with_gpu=False) as on_cpu, graph_worker(with_gpu=True) as on_gpu:
+        check = NumberCheck(model, sample, Side(without_gpu, on_cpu), machine, show)
+        gpu = Side(machine, on_gpu, rewritten)
         show("outputs and gradients on the GPU")
-        found, defect = check.against(gpu), None
+        found = check.against(gpu)
         if not found.agrees:
             with errors.reported("Looking for a known defect", unchecked):
-                defect = matching_defect(check, gpu, found, show)
-        steps = StepCheck(model, sample, cpu, gpu, check.tolerances if found.agrees else None, show)
-        timings = () if found.failure else tuple(steps.timings(sizes, batch_sizes is None, found.bytes_per_row))
-    return Comparison(
-        subject=steps.subject or f'"{model.name}"',
-        target=machine.name,
-        divergence=found.divergence or steps.divergence,
-        diverges_at=steps.diverges_at,
-        failure=found.failure or steps.failure,
-        difference_records=found.differences,
-        timing_records=timings,
-        unchecked=(*sample.unchecked, *found.unchecked, *steps.unchecked, *unchecked),
-        defect=defect,
-        rewritten=rewritten,
-    )
+                found = replace(found, defect=check.matching_defect(gpu, found.divergence))
+        if not found.failure:
+            found = with_steps(found, check, gpu, sizes, are_named=batch_sizes is not None)
+    return found.noting(*unchecked)
 
 
 def checked_batch_sizes(given: Any) -> tuple[int, ...]:
     is_listed = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    sizes = [size for _, size in zip(range(MAX_BATCH_SIZES + 1), given, strict=False)] if is_listed else [given]
+    sizes = list(itertools.islice(given, MAX_BATCH_SIZES + 1)) if is_listed else [given]
     if not 1 <= len(sizes) <= MAX_BATCH_SIZES:
         raise AuditError(f"Give between 1 and {MAX_BATCH_SIZES} batch sizes.")
     for size in sizes:

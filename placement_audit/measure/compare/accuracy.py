@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,77 +17,76 @@ from placement_audit.compat.patch import patched
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model
 from placement_audit.errors import AuditError
-from placement_audit.measure.client import Worker, keeping_outputs, pack, without_randomness
+from placement_audit.measure import graph_jobs
 from placement_audit.measure.compare.differences import LOSS, LayerProbe, ToleranceCheck, Values
-from placement_audit.measure.compare.records import DefectMatch, Difference, Divergence
-from placement_audit.measure.compare.timing import Side
-from placement_audit.measure.protocol import Failure, GraphProgram
+from placement_audit.measure.compare.result import Comparison, DefectMatch, Divergence
+from placement_audit.measure.packing import keeping_outputs, pack, without_randomness
+from placement_audit.measure.worker import Failure, Worker
 from placement_audit.predict import pipeline
 from placement_audit.support.numerics import has_signal
 from placement_audit.support.progress import Progress
 from placement_audit.targets import Target
 from placement_audit.targets.defects import DEFECTS, Defect, Fix
-from placement_audit.tracing import trace
+from placement_audit.tracing import Trace, trace
 from placement_audit.tracing.inputs import Sample
 from placement_audit.tracing.isolation import restoring_state
+from placement_audit.transforms.gate import as_rewritten
 
 COMPARED_ROWS = 8
 
 
-@dataclass(frozen=True)
-class Probed:
-    program: GraphProgram
-    # The program's output for each probe: outputs as they are computed, then gradients likewise.
-    slots: dict[LayerProbe, int]
-    results: tuple[LayerProbe, ...]  # the model's own outputs
-    unchecked: tuple[str, ...]
+class Side(NamedTuple):
+    target: Target  # what the model is traced for
+    worker: Worker
+    rewrite: bool = False
+
+    def trace(self, subject: object, inputs: Sequence[Any], **options: Any) -> Trace:
+        """With this side's rewrites, if it has any."""
+        traced = trace(subject, inputs, target=self.target, **options)
+        return as_rewritten(traced, self.target, rewrite=True) if self.rewrite else traced
 
 
-def probe(model: Model, batch: tuple[Any, Any, Any], side: Side) -> Probed:
-    """The model runs as in inference, so dropout is off."""
-    recorder = _Recorder(model)
-    options = training_option(model, False)
+class _ProbedModel:
+    """A model traced for one side as in inference, so that it returns every layer's outputs and gradients."""
 
-    def compared(x: Any, y: Any, sample_weight: Any) -> list[Any]:
-        with tf.GradientTape() as tape:
-            with recorder.recording():
-                outputs = model(x, **options)
-            loss = recorder.loss(outputs, x, y, sample_weight)
-        return recorder.finish(tape, loss)
-
-    compared.__name__ = model.name  # for the message, should tracing fail
-    specs = tf.nest.map_structure(lambda array: None if array is None else _spec(array), batch)
-    with restoring_state(model):
-        traced = side.as_run(trace(compared, specs, target=side.target))
-        program = without_randomness(pack(traced, batch))
-    return Probed(program, recorder.slots, recorder.results, tuple(recorder.unchecked))
-
-
-def _spec(array: Any) -> Any:
-    return tf.TensorSpec(array.shape, tf.string if array.dtype.kind in "OSU" else array.dtype)
-
-
-class _Recorder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, batch: tuple[Any, Any, Any], side: Side) -> None:
+        self._model, self._worker = model, side.worker
         self._layers = named_layers(model)
         self._labels = {id(layer): label for label, layer in self._layers.items()}
         self._root = self._labels[id(model)]
-        self._reset()
+        options = training_option(model, False)
 
-    def _reset(self) -> None:
+        def compared(x: Any, y: Any, sample_weight: Any) -> list[Any]:
+            with tf.GradientTape() as tape:
+                with self._recording():
+                    outputs = model(x, **options)
+                loss = self._loss(outputs, x, y, sample_weight)
+            return self._finish(tape, loss)
+
+        compared.__name__ = model.name  # for the message, should tracing fail
+        specs = tf.nest.map_structure(lambda array: None if array is None else _spec(array), batch)
+        with restoring_state(model):
+            self._program = without_randomness(pack(side.trace(compared, specs), batch))
+
+    def values(self, only: Sequence[LayerProbe] = ()) -> Values:
+        """Run it, for these probes or else for all. Raises `Failure`."""
+        slots = {probe: self.slots[probe] for probe in only} or self.slots
+        indices = sorted(set(slots.values()))
+        arrays = self._worker.run(graph_jobs.call, keeping_outputs(self._program, indices))
+        by_index = dict(zip(indices, arrays, strict=True))
+        return {probe: by_index[index] for probe, index in slots.items()}
+
+    @unconverted
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Starts afresh, since a function may be traced twice."""
+        # The program's output for each probe: outputs as they are computed, then gradients likewise.
         self.slots: dict[LayerProbe, int] = {}
-        self.results: tuple[LayerProbe, ...] = ()
-        self.unchecked: list[str] = []
+        self.unchecked: tuple[str, ...] = ()
         self._tensors: dict[Any, int] = {}
         self._counts: Counter[str] = Counter()
         self._calling = [self._root]
         self._started: list[tuple[str, dict[str, Any]]] = []  # each call's label, and its inputs by name
-
-    @unconverted
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        self._reset()  # a function may be traced twice
         self._graph = tf.compat.v1.get_default_graph()
         keras = keras_of(self._model)
         assert keras is not None
@@ -95,11 +94,10 @@ class _Recorder:
             yield
 
     def _call(self, original: Callable[..., Any], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
-        label = self._labels.get(id(layer))
+        label = self._labels.get(id(layer), self._root)
         # What a loop's body or a nested function computes cannot be returned from here.
-        if label in (None, self._root) or tf.compat.v1.get_default_graph() is not self._graph:
+        if label == self._root or tf.compat.v1.get_default_graph() is not self._graph:
             return original(layer, *args, **kwargs)
-        assert label is not None
         self._counts[label] += 1
         call = f"call {self._counts[label]}"
         inputs = self._named((args, kwargs), f"{call} input")
@@ -132,10 +130,10 @@ class _Recorder:
         self.slots[probe] = self._tensors.setdefault(tensor.ref(), len(self._tensors))
 
     @unconverted
-    def loss(self, outputs: Any, x: Any, y: Any, sample_weight: Any) -> Any:
+    def _loss(self, outputs: Any, x: Any, y: Any, sample_weight: Any) -> Any:
         """The model's own loss, or else a number that depends on every output."""
         results = self._named(outputs, "result")
-        self.results = tuple(LayerProbe(self._root, "output", name) for name in results)
+        self.results = tuple(LayerProbe(self._root, "output", name) for name in results)  # the model's own outputs
         for each, tensor in zip(self.results, results.values(), strict=True):
             self._add(each, tensor)
         self._started.append((LOSS, results))
@@ -148,12 +146,12 @@ class _Recorder:
         return sum((_projected(tensor) for tensor in results.values() if tensor.dtype.is_floating), tf.zeros([]))
 
     @unconverted
-    def finish(self, tape: Any, loss: Any) -> list[Any]:
+    def _finish(self, tape: Any, loss: Any) -> list[Any]:
         sources = self._gradient_sources()
         try:
             gradients = tape.gradient(loss, list(sources.values())) if sources else []
         except (LookupError, NotImplementedError) as error:
-            self.unchecked.append(f"Gradients were not compared: {str(error).splitlines()[0][:200].rstrip('.')}.")
+            self.unchecked = (f"Gradients were not compared: {str(error).splitlines()[0][:200].rstrip('.')}.",)
         else:
             for each, gradient in zip(sources, gradients, strict=True):
                 if gradient is not None:
@@ -175,6 +173,10 @@ class _Recorder:
         }
 
 
+def _spec(array: Any) -> Any:
+    return tf.TensorSpec(array.shape, tf.string if array.dtype.kind in "OSU" else array.dtype)
+
+
 def _projected(tensor: Any) -> Any:
     """A plain sum would have no gradient behind a softmax or a normalisation."""
     flat = tf.reshape(tf.cast(tensor, tf.float32), [-1])
@@ -183,57 +185,47 @@ def _projected(tensor: Any) -> Any:
     return tf.reduce_sum(flat * weights)
 
 
-class Numbers(NamedTuple):
-    differences: tuple[Difference, ...] = ()
-    divergence: Divergence | None = None
-    failure: str | None = None
-    unchecked: tuple[str, ...] = ()
-    bytes_per_row: float = 0
-
-    @property
-    def agrees(self) -> bool:
-        return self.divergence is None and self.failure is None
-
-
 class NumberCheck:
     """Runs the model on the CPU once, and compares any number of runs on the GPU with that."""
 
     def __init__(self, model: Model, sample: Sample, cpu: Side, machine: Target, show: Progress) -> None:
-        self.model, self.batch, self._show = model, sample.batch(COMPARED_ROWS), show
+        self.model, self.sample, self.cpu, self.show = model, sample, cpu, show
+        self._batch = sample.batch(COMPARED_ROWS)
         show("outputs and gradients on the CPU")
         if not model.built:
-            trace(model, self.batch[:1], step="predict", target=machine)  # builds it, as its first call would
-        probed = probe(model, self.batch, cpu)
-        reference = _values(cpu, probed)
-        if isinstance(reference, Failure):
-            raise AuditError(f'"{model.name}" does not run on the CPU in a process of its own ({reference.headline}).')
+            trace(model, self._batch[:1], step="predict", target=machine)  # builds it, as its first call would
+        probed = _ProbedModel(model, self._batch, cpu)
+        try:
+            reference = probed.values()
+        except Failure as failure:
+            raise AuditError(f'"{model.name}" does not run on the CPU in a process of its own ({failure}).') from None
         if not any(has_signal(reference[result]) for result in probed.results):
             raise AuditError(
                 f'On these inputs, "{model.name}" gives only zeros or NaN, which show nothing: pass others.'
             )
         rounds_inputs = machine.is_cuda_build and tf.config.experimental.tensor_float_32_execution_enabled()
         self.tolerances = ToleranceCheck(reference, tensor_float_32=rounds_inputs)
+        activations = {id(value): value for probe, value in reference.items() if not probe.is_weight}
+        self.bytes_per_row = sum(np.asarray(value).nbytes for value in activations.values()) / COMPARED_ROWS
 
-    def against(self, gpu: Side, *, locate: bool = True) -> Numbers:
+    def against(self, gpu: Side, *, locate: bool = True) -> Comparison:
         """Without `locate`, a divergence that shows only where layers are fused is not traced to its layer."""
-        check, probed = self.tolerances, probe(self.model, self.batch, gpu)
-        found = _values(gpu, probed)
-        if isinstance(found, Failure):
-            return Numbers(failure=found.headline)
-        errors = check.errors(found)
+        check, probed = self.tolerances, _ProbedModel(self.model, self._batch, gpu)
+        found = Comparison(f'"{self.model.name}"', gpu.target.name, rewritten=gpu.rewrite)
+        found = found.noting(*self.sample.unchecked, *probed.unchecked)
+        try:
+            errors = check.errors(probed.values())
+        except Failure as failure:
+            return replace(found, failure=str(failure))
         first = check.first_to_diverge(errors)
         if first is None or first.kind == "gradient":
-            errors |= self._errors_when_fused(gpu, probed, locate)
+            errors |= self._errors_when_fused(probed, locate)
             first = check.first_to_diverge(errors)
         classes = {label: type(layer).__name__ for label, layer in named_layers(self.model).items()}
-        return Numbers(
-            differences=check.by_layer(errors, classes),
-            divergence=first and Divergence(first.layer, first.kind, errors[first]),
-            unchecked=probed.unchecked,
-            bytes_per_row=_activation_bytes(check.reference) / COMPARED_ROWS,
-        )
+        divergence = first and Divergence(first.layer, first.kind, errors[first])
+        return replace(found, difference_records=check.by_layer(errors, classes), divergence=divergence)
 
-    def _errors_when_fused(self, gpu: Side, probed: Probed, locate: bool) -> dict[LayerProbe, float]:
+    def _errors_when_fused(self, probed: _ProbedModel, locate: bool) -> dict[LayerProbe, float]:
         """The errors of the model as it is; if it diverges, also those of the first layer that does so alone.
 
         Returning every layer's output keeps a plugin from fusing layers, and so hides the faults of its fusions.
@@ -241,69 +233,47 @@ class NumberCheck:
         check = self.tolerances
 
         def errors_alone(probes: Sequence[LayerProbe]) -> dict[LayerProbe, float]:
-            found = _values(gpu, probed, probes)
-            return dict.fromkeys(probes, np.inf) if isinstance(found, Failure) else check.errors(found)
+            try:
+                return check.errors(probed.values(probes))
+            except Failure:
+                return dict.fromkeys(probes, np.inf)
 
         whole = errors_alone(probed.results)
         if check.first_to_diverge(whole) is None:
             return {}
         if locate:
-            self._show("looking for the first layer that diverges")
+            self.show("looking for the first layer that diverges")
             for each in (each for each in check.reference if each.kind == "output" and each in probed.slots):
                 if check.first_to_diverge(alone := errors_alone([each])):
                     return whole | alone
         return whole
 
+    def matching_defect(self, gpu: Side, divergence: Divergence | None) -> DefectMatch | None:
+        """A defect that an audit finds where the GPU first goes wrong; or else one elsewhere, if its fix works.
 
-def _values(side: Side, probed: Probed, only: Sequence[LayerProbe] | None = None) -> dict[LayerProbe, Any] | Failure:
-    indices = sorted({probed.slots[each] for each in only or probed.slots})
-    arrays = side.worker.call(keeping_outputs(probed.program, indices))
-    if isinstance(arrays, Failure):
-        return arrays
-    by_index = dict(zip(indices, arrays, strict=True))
-    return {each: by_index[probed.slots[each]] for each in only or probed.slots}
+        With no `divergence`, the GPU failed. Only fixes that leave the model as it is can be tried.
+        """
+        defects = {defect.name: defect for defect in DEFECTS if defect.consequence != "rounding"}
+        suspects: list[tuple[Defect, bool]] = []  # each with whether it fits what was seen
+        for finding in pipeline.predict(gpu.trace(self.model, self._batch[:1], step="predict"), gpu.target).findings:
+            cause = finding.cause
+            if cause and cause.kind == "defect" and (defect := defects.get(cause.details[0])):
+                fits = divergence.layer in finding.layers if divergence else defect.code == "kernel-refusal"
+                suspects.append((defect, fits))
+        if not suspects:
+            return None
+        defect, fits = max(suspects, key=lambda suspect: suspect[1])
+        failed: list[str] = []
+        for fix in defect.fixes_for(gpu.target.plugin):
+            if fix.environment or fix.grappler or (fix.rewrite and not gpu.rewrite):
+                self.show(f"trying {fix.name} against {defect.name}")
+                if self._agrees_with(fix, gpu):
+                    return DefectMatch(defect.name, defect.title, tuple(failed), fix.title, fix.snippet)
+                failed.append(fix.title)
+        return DefectMatch(defect.name, defect.title, tuple(failed)) if fits else None
 
-
-def _activation_bytes(values: Values) -> int:
-    distinct = {id(value): value for each, value in values.items() if not each.is_weight}
-    return sum(np.asarray(value).nbytes for value in distinct.values())
-
-
-def matching_defect(check: NumberCheck, gpu: Side, found: Numbers, show: Progress) -> DefectMatch | None:
-    """A defect that an audit finds where the GPU first goes wrong; or else one elsewhere, if its fix works.
-
-    Only fixes that leave the model as it is can be tried.
-    """
-    suspects = _suspects(check, gpu, found)
-    if not suspects:
-        return None
-    defect, is_in_place = suspects[0]
-    failed: list[str] = []
-    for fix in defect.fixes_for(gpu.target.plugin):
-        if fix.environment or fix.grappler or (fix.rewrite and not gpu.rewrite):
-            show(f"trying {fix.name} against {defect.name}")
-            if _agrees_with(fix, check, gpu):
-                return DefectMatch(defect.name, defect.title, tuple(failed), fix.title, fix.snippet)
-            failed.append(fix.title)
-    return DefectMatch(defect.name, defect.title, tuple(failed)) if is_in_place else None
-
-
-def _suspects(check: NumberCheck, gpu: Side, found: Numbers) -> list[tuple[Defect, bool]]:
-    """The defects that an audit finds, each with whether it fits what was seen; those that do come first."""
-    traced = trace(check.model, check.batch[:1], step="predict", target=gpu.target)
-    defects = {defect.name: defect for defect in DEFECTS if defect.consequence != "rounding"}
-    suspects = []
-    for finding in pipeline.predict(gpu.as_run(traced), gpu.target).findings:
-        cause = finding.cause
-        if cause and cause.kind == "defect" and (defect := defects.get(cause.details[0])):
-            fits = found.divergence.layer in finding.layers if found.divergence else defect.code == "kernel-refusal"
-            suspects.append((defect, fits))
-    return sorted(suspects, key=lambda suspect: not suspect[1])
-
-
-def _agrees_with(fix: Fix, check: NumberCheck, gpu: Side) -> bool:
-    with contextlib.ExitStack() as stack:
-        worker = gpu.worker
+    def _agrees_with(self, fix: Fix, gpu: Side) -> bool:
         if fix.environment or fix.grappler:
-            worker = stack.enter_context(Worker(with_gpu=True, environment=fix.environment, grappler=fix.grappler))
-        return check.against(gpu._replace(worker=worker, rewrite=gpu.rewrite or fix.rewrite), locate=False).agrees
+            with graph_jobs.graph_worker(with_gpu=True, fix=fix) as worker:
+                return self.against(Side(gpu.target, worker, gpu.rewrite or fix.rewrite), locate=False).agrees
+        return self.against(gpu._replace(rewrite=True), locate=False).agrees

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from placement_audit.measure.compare.records import Difference
+from placement_audit.measure.compare.result import Difference
 from placement_audit.support import numerics
 
 # (outputs, gradients). Rounding can tip a ReLU or a maximum the other way, which changes a gradient outright.

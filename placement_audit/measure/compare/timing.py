@@ -2,46 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from placement_audit.compat.layers import named_layers
-from placement_audit.compat.types import Model
-from placement_audit.measure.client import Worker, pack, without_randomness
-from placement_audit.measure.compare.differences import ToleranceCheck, update_errors
-from placement_audit.measure.compare.records import Divergence, Spread, Timing
-from placement_audit.measure.protocol import Failure, GraphProgram
+from placement_audit.errors import AuditError
+from placement_audit.measure import graph_jobs
+from placement_audit.measure.compare.accuracy import NumberCheck, Side
+from placement_audit.measure.compare.differences import update_errors
+from placement_audit.measure.compare.result import Comparison, Divergence, Spread, Timing
+from placement_audit.measure.packing import pack, without_randomness
+from placement_audit.measure.worker import Failure
 from placement_audit.support import numerics, phrases
-from placement_audit.support.progress import Progress
-from placement_audit.targets import Target
-from placement_audit.tracing import Trace, trace
-from placement_audit.tracing.inputs import Sample
-from placement_audit.transforms.gate import as_rewritten
-
-
-class Side(NamedTuple):
-    name: str
-    target: Target  # what the model is traced for
-    worker: Worker
-    rewrite: bool = False
-
-    def as_run(self, trace: Trace) -> Trace:
-        """The trace with this side's rewrites, if it has any."""
-        return as_rewritten(trace, self.target, rewrite=True) if self.rewrite else trace
-
-
-@contextlib.contextmanager
-def cpu_and_gpu(machine: Target, rewrite: bool) -> Iterator[tuple[Side, Side]]:
-    """The CPU's side is traced with the GPU hidden: under a mere device scope, Keras 3 still emits the fused RNN op."""
-    without_gpu = dataclasses.replace(machine, has_gpu=False, has_xla=False)
-    with Worker(with_gpu=False) as on_cpu, Worker(with_gpu=True) as on_gpu:
-        yield Side("CPU", without_gpu, on_cpu), Side("GPU", machine, on_gpu, rewrite)
-
 
 _SLOW_STEP_MS = 2000  # of the default batch sizes, none is tried after a step this slow
 _SHARE_OF_MEMORY = 0.25
@@ -51,131 +27,108 @@ _NUDGE, _ROUGH_NUDGE = 1e-5, 4e-3  # a little more than two devices' rounding di
 _SPREADS_ALLOWED = 3
 
 
-class _PackedStep(NamedTuple):
-    side: Side
-    trace: Trace
-    program: GraphProgram
+class _TimedStep:
+    """The model's step on one side, which is timed when this is made. Whatever runs it raises `Failure`."""
 
-    def weights(self) -> dict[int, int]:
-        """The position among the arguments of each float variable of a layer, by the variable's identity."""
-        return {
+    def __init__(self, check: NumberCheck, side: Side, size: int) -> None:
+        batch = check.sample.batch(size)
+        self.trace = side.trace(check.model, [part for part in batch if part is not None], batch_size=size)
+        self._worker, self._program = side.worker, pack(self.trace, batch)
+        # The position among the arguments of each float variable of a layer, by the variable's identity.
+        self.weights = {
             id(each.value): position
             for position, each in enumerate(self.trace.arguments)
             if each.kind == "variable" and each.layer and each.value is not None and "float" in each.dtype
         }
+        # With `steps_per_execution`, a function that is given the iterator runs several steps.
+        loops = any(argument.kind == "iterator" for argument in self.trace.arguments)
+        steps = int(getattr(check.model, "steps_per_execution", None) or 1) if loops else 1
+        seconds = self._worker.run(graph_jobs.measure, self._program)
+        self.time = Spread(*(float(quartile) * 1000 / steps for quartile in np.percentile(seconds, (25, 50, 75))))
 
-    def changes(self, weights: Sequence[int], nudge: float = 0) -> list[Any] | Failure:
+    def outputs(self) -> list[Any]:
+        return self._worker.run(graph_jobs.call, without_randomness(self._program))
+
+    def changes(self, weights: Sequence[int], nudge: float = 0) -> list[Any]:
         """How a few calls change these weights, each of which first moves by about `nudge` of its value."""
-        by_identity, random = self.weights(), np.random.default_rng(0)
-        positions, feeds = [by_identity[weight] for weight in weights], list(self.program.feeds)
+        positions, feeds = [self.weights[weight] for weight in weights], list(self._program.feeds)
+        random = np.random.default_rng(0)
         for position in positions if nudge else ():
             (value,) = feeds[position].arrays
             nudged = np.asarray(value * random.normal(1, nudge, value.shape), value.dtype)
-            feeds[position] = dataclasses.replace(feeds[position], arrays=(nudged,))
-        program = without_randomness(dataclasses.replace(self.program, feeds=tuple(feeds)))
-        values = self.side.worker.train(program, _TRAINED_CALLS, positions)
-        if isinstance(values, Failure):
-            return values
+            feeds[position] = feeds[position]._replace(arrays=(nudged,))
+        program = without_randomness(self._program._replace(feeds=tuple(feeds)))
+        values = self._worker.run(graph_jobs.train, program, _TRAINED_CALLS, positions)
         before = (feeds[position].arrays[0] for position in positions)
         return [np.ravel(new).astype("float32") - np.ravel(old) for new, old in zip(values, before, strict=True)]
 
 
-class StepCheck:
-    """With `tolerances`, it also compares each step's results, up to the first that diverge."""
-
-    def __init__(
-        self, model: Model, sample: Sample, cpu: Side, gpu: Side, tolerances: ToleranceCheck | None, show: Progress
-    ) -> None:
-        self._model, self._sample, self._cpu, self._gpu, self._show = model, sample, cpu, gpu, show
-        self._tolerances = tolerances
-        self.subject: str | None = None  # the step that was timed
-        self.failure: str | None = None
-        self.divergence: Divergence | None = None
-        self.diverges_at: int | None = None  # the batch size
-        self.unchecked: list[str] = []
-
-    def timings(self, sizes: Sequence[int], may_stop: bool, bytes_per_row: float) -> Iterator[Timing]:
-        memory = _SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        slowest = 0.0
-        for position, size in enumerate(sizes):
-            if may_stop and position and (slowest > _SLOW_STEP_MS or size * bytes_per_row > memory):
-                cost = "time" if slowest > _SLOW_STEP_MS else "memory"
-                self.unchecked.append(
-                    f"Batches of {size:,} and up were left out, to save {cost}; name them to time them."
-                )
-                return
-            spreads, steps = [], []
-            for side in (self._gpu, self._cpu):
-                self._show(f"timing batches of {size:,} on the {side.name} ({position + 1} of {len(sizes)})")
-                steps.append(self._step(side, size))
-                measured = self._measure(steps[-1])
-                if isinstance(measured, Failure):
-                    if side is self._gpu and not position:
-                        self.failure = measured.headline
-                    else:
-                        self.unchecked.append(f"A batch of {size:,} failed on the {side.name}: {measured.headline}.")
-                    return
-                spreads.append(measured)
-            if self._tolerances and not (self.divergence or self.failure):
-                self._show(f"comparing the results for batches of {size:,}")
-                self._compare(steps[0], steps[1], size, self._tolerances)
-            yield Timing(size, gpu=spreads[0], cpu=spreads[1])
-            slowest = max(spread.median for spread in spreads)
-
-    def _step(self, side: Side, size: int) -> _PackedStep:
-        batch = self._sample.batch(size)
-        inputs = [part for part in batch if part is not None]
-        traced = side.as_run(trace(self._model, inputs, batch_size=size, target=side.target))
-        self.subject = traced.subject
-        return _PackedStep(side, traced, pack(traced, batch))
-
-    def _measure(self, step: _PackedStep) -> Spread | Failure:
-        seconds = step.side.worker.measure(step.program)
-        if isinstance(seconds, Failure):
-            return seconds
-        steps = _steps_per_call(self._model, step.trace)
-        return Spread(*(float(quartile) * 1000 / steps for quartile in np.percentile(seconds, (25, 50, 75))))
-
-    def _compare(self, gpu: _PackedStep, cpu: _PackedStep, size: int, tolerances: ToleranceCheck) -> None:
-        found = (self._updates if cpu.trace.step == "train" else self._outputs)(gpu, cpu, tolerances)
-        if isinstance(found, Failure):
-            self.failure = f"its results for a batch of {size:,} could not be read: {found.headline}"
-        elif found:
-            self.divergence, self.diverges_at = found, size
-
-    def _outputs(self, gpu: _PackedStep, cpu: _PackedStep, tolerances: ToleranceCheck) -> Divergence | Failure | None:
-        got, expected = (step.side.worker.call(without_randomness(step.program)) for step in (gpu, cpu))
-        if isinstance(got, Failure) or isinstance(expected, Failure):
-            return next(each for each in (got, expected) if isinstance(each, Failure))
-        pairs = zip(got, expected, strict=True)
-        error = max((numerics.relative_error(mine, right) for mine, right in pairs if right is not None), default=0)
-        label = next(label for label, layer in named_layers(self._model).items() if layer is self._model)
-        return Divergence(label, "output", error) if error > tolerances.tolerance["output"] else None
-
-    def _updates(self, gpu: _PackedStep, cpu: _PackedStep, tolerances: ToleranceCheck) -> Divergence | Failure | None:
-        """Training can amplify rounding without bound, so the CPU runs twice, to show how far this model does."""
-        positions = cpu.weights()
-        on_gpu = gpu.weights()
-        weights = [weight for weight in positions if weight in on_gpu]
-        nudge = _ROUGH_NUDGE if tolerances.is_rough else _NUDGE
-        runs = []
-        for run in (gpu.changes(weights), cpu.changes(weights), cpu.changes(weights, nudge)):
-            if isinstance(run, Failure):
-                return run
-            runs.append(run)
-        got, expected, nudged = runs
-        limits = [
-            tolerances.tolerance["gradient"] + _SPREADS_ALLOWED * each for each in update_errors(nudged, expected)
-        ]
-        if (loose := sum(limit >= 1 for limit in limits)) and not self.unchecked:
-            self.unchecked.append(f"Rounding alone decides the update of {phrases.count(loose, 'weight')}.")
-        for weight, error, limit in zip(weights, update_errors(got, expected), limits, strict=True):
-            if error > limit:
-                return Divergence(str(cpu.trace.arguments[positions[weight]].layer), "update", error)
-        return None
+def with_steps(
+    found: Comparison, check: NumberCheck, gpu: Side, sizes: Sequence[int], *, are_named: bool
+) -> Comparison:
+    """Add the time at each size and, up to the first that diverge, what the step's results show."""
+    for position, size in enumerate(sizes):
+        if position and not are_named and (cost := _excessive_cost(found.timing_records[-1], size, check)):
+            return found.noting(f"Batches of {size:,} and up were left out, to save {cost}; name them to time them.")
+        steps = []
+        for device, side in (("CPU", check.cpu), ("GPU", gpu)):  # what fails on the CPU too is not the GPU's fault
+            check.show(f"timing batches of {size:,} on the {device} ({position + 1} of {len(sizes)})")
+            try:
+                steps.append(_TimedStep(check, side, size))
+            except Failure as failure:
+                return _after_failure(found, failure, device, size, are_named)
+            found = replace(found, subject=steps[0].trace.subject)
+        on_cpu, on_gpu = steps
+        found = replace(found, timing_records=(*found.timing_records, Timing(size, on_cpu.time, on_gpu.time)))
+        if found.agrees:
+            check.show(f"comparing the results for batches of {size:,}")
+            compared = _with_updates if on_cpu.trace.step == "train" else _with_outputs
+            try:
+                found = compared(found, check, on_cpu, on_gpu, size)
+            except Failure as failure:
+                found = replace(found, failure=f"its results for a batch of {size:,} could not be read: {failure}")
+    return found
 
 
-def _steps_per_call(model: Model, traced: Trace) -> int:
-    """With `steps_per_execution`, a function that is given the iterator runs several steps."""
-    loops = any(argument.kind == "iterator" for argument in traced.arguments)
-    return int(getattr(model, "steps_per_execution", None) or 1) if loops else 1
+def _excessive_cost(last: Timing, size: int, check: NumberCheck) -> str:
+    if max(last.cpu.median, last.gpu.median) > _SLOW_STEP_MS:
+        return "time"
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return "memory" if size * check.bytes_per_row > _SHARE_OF_MEMORY * memory else ""
+
+
+def _after_failure(found: Comparison, failure: Failure, device: str, size: int, is_named: bool) -> Comparison:
+    """A later batch that is merely too large, or that the user did not ask for, does not count against the GPU."""
+    is_first = not found.timing_records
+    if device == "CPU" and is_first and found.agrees:
+        raise AuditError(
+            f"The layers of {found.subject} agree, but its step does not run on the CPU in a process of its own "
+            f"({failure}), so it cannot be compared."
+        )
+    if device == "GPU" and (is_first or (is_named and not failure.message.startswith("ResourceExhausted"))):
+        return replace(found, failure=str(failure) if is_first else f"with a batch of {size:,}, {failure}")
+    return found.noting(f"A batch of {size:,} failed on the {device}: {failure}.")
+
+
+def _with_outputs(found: Comparison, check: NumberCheck, cpu: _TimedStep, gpu: _TimedStep, size: int) -> Comparison:
+    pairs = zip(gpu.outputs(), cpu.outputs(), strict=True)
+    error = max((numerics.relative_error(mine, right) for mine, right in pairs if right is not None), default=0)
+    if error <= check.tolerances.tolerance["output"]:
+        return found
+    label = next(label for label, layer in named_layers(check.model).items() if layer is check.model)
+    return replace(found, divergence=Divergence(label, "output", error), diverges_at=size)
+
+
+def _with_updates(found: Comparison, check: NumberCheck, cpu: _TimedStep, gpu: _TimedStep, size: int) -> Comparison:
+    """Training can amplify rounding without bound, so the CPU runs twice, to show how far this model does."""
+    weights = [weight for weight in cpu.weights if weight in gpu.weights]
+    got, expected = gpu.changes(weights), cpu.changes(weights)
+    spreads = update_errors(cpu.changes(weights, _ROUGH_NUDGE if check.tolerances.is_rough else _NUDGE), expected)
+    limits = [check.tolerances.tolerance["gradient"] + _SPREADS_ALLOWED * spread for spread in spreads]
+    if loose := sum(limit >= 1 for limit in limits):
+        found = found.noting(f"Rounding alone decides the update of {phrases.count(loose, 'weight')}.")
+    for weight, error, limit in zip(weights, update_errors(got, expected), limits, strict=True):
+        if error > limit:
+            layer = str(cpu.trace.arguments[cpu.weights[weight]].layer)
+            return replace(found, divergence=Divergence(layer, "update", error), diverges_at=size)
+    return found

@@ -5,10 +5,13 @@ The macOS build lacks GPU kernels for most TensorList ops, and keeps Pack's and 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
+from placement_audit.measure.selftest.session import anonymous, gpu_device
+from placement_audit.measure.worker import Failure, Worker
+from placement_audit.support.progress import Progress
 from placement_audit.targets import Target, builtin, op_lookup, releases
 from placement_audit.targets.measurements import BeliefResult, TableDifference
 
@@ -19,52 +22,58 @@ _IN_HOST_MEMORY = "is placed on the GPU, with its data in host memory"
 _ON_GPU = "runs on the GPU"
 
 
-class _Usage(NamedTuple):
-    build: Callable[[Tensor], Tensor]  # a float32 result that needs the op, from a float32 tensor of shape (4, 3)
-    data_argument: str | None = None  # the op's first input, where it may be in host memory
-
-
 def _read_list(op: str, x: Tensor, **arguments: Any) -> Any:
     handle = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[3])
     return getattr(tf.raw_ops, op)(input_handle=handle, element_shape=[3], element_dtype=tf.float32, **arguments)
 
 
-USAGES = {
-    "TensorListFromTensor": _Usage(lambda x: _read_list("TensorListStack", x)),
-    "TensorListStack": _Usage(lambda x: _read_list("TensorListStack", x)),
-    "TensorListGetItem": _Usage(lambda x: _read_list("TensorListGetItem", x, index=1)),
-    "TensorListGather": _Usage(lambda x: _read_list("TensorListGather", x, indices=[2, 0])),
-    "TensorListPopBack": _Usage(lambda x: _read_list("TensorListPopBack", x)[1]),
-    "Pack": _Usage(lambda x: tf.stack([x, x]), "values"),
-    "ReverseV2": _Usage(lambda x: tf.reverse(x, [0]), "tensor"),
+# For each op, a float32 result that needs it, from a float32 tensor of shape (4, 3).
+USAGES: dict[str, Callable[[Tensor], Tensor]] = {
+    "TensorListFromTensor": lambda x: _read_list("TensorListStack", x),
+    "TensorListStack": lambda x: _read_list("TensorListStack", x),
+    "TensorListGetItem": lambda x: _read_list("TensorListGetItem", x, index=1),
+    "TensorListGather": lambda x: _read_list("TensorListGather", x, indices=[2, 0]),
+    "TensorListPopBack": lambda x: _read_list("TensorListPopBack", x)[1],
+    "Pack": lambda x: tf.stack([x, x]),
+    "ReverseV2": lambda x: tf.reverse(x, [0]),
 }
+_DATA_ARGUMENTS = {"Pack": "values", "ReverseV2": "tensor"}  # an op's first input, where it may be in host memory
 
 
-def check(op: str, belief: str, device_type: str) -> BeliefResult:
-    """In the child: whether the op goes where the table says."""
-    found = _placed(op, device_type)
-    if belief == found:
-        return BeliefResult(op, "confirmed", f"it {found}")
-    return BeliefResult(op, "refuted", f"it {found}, where the table says that it {belief}")
+def sandbox(problem: str | None) -> BeliefResult:
+    return BeliefResult(SANDBOX, "refuted" if problem else "confirmed", anonymous(problem or ""))
 
 
-def believed(op: str, table: Target) -> str:
+def measure(worker: Worker, table: Target, show: Progress) -> Iterator[BeliefResult]:
+    """Whether each op goes where the table says."""
+    for op in USAGES:
+        show("tables", op)
+        try:
+            found, belief = worker.run(_placed, op), _believed(op, table)
+        except Failure as failure:
+            yield BeliefResult(op, "untried", anonymous(failure))
+        else:
+            contrast = "" if found == belief else f", where the table says that it {belief}"
+            yield BeliefResult(op, "refuted" if contrast else "confirmed", f"it {found}{contrast}")
+
+
+def _believed(op: str, table: Target) -> str:
     """Where the table says that the op runs, in words."""
     kernel = table.kernels.find(op, "GPU", {"T": "float32", "element_dtype": "float32", "Tidx": "int32"})
     if kernel is None:
         return _ON_CPU
-    return _IN_HOST_MEMORY if USAGES[op].data_argument in kernel.host_memory else _ON_GPU
+    return _IN_HOST_MEMORY if _DATA_ARGUMENTS.get(op) in kernel.host_memory else _ON_GPU
 
 
-def _placed(op: str, device_type: str) -> str:
-    """Read the graphs that TensorFlow runs on each device. A session gives them, copies to host memory included."""
+def _placed(op: str) -> str:
+    """In the child: read the graphs that run on each device. A session gives them, with the copies to host memory."""
     v1 = tf.compat.v1
     config = v1.ConfigProto(allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     ran = v1.RunMetadata()
-    with tf.Graph().as_default(), tf.device(f"/device:{device_type}:0"), v1.Session(config=config) as session:
+    with tf.Graph().as_default(), tf.device(gpu_device()), v1.Session(config=config) as session:
         x = v1.placeholder(tf.float32, (4, 3))
-        result = tf.square(USAGES[op].build(tf.square(x)))
+        result = tf.square(USAGES[op](tf.square(x)))
         options = v1.RunOptions(output_partition_graphs=True)
         session.run(result, {x: np.ones((4, 3))}, options=options, run_metadata=ran)
     nodes = {node.name: node for graph in ran.partition_graphs for node in graph.node}
@@ -72,7 +81,7 @@ def _placed(op: str, device_type: str) -> str:
     if tf.DeviceSpec.from_string(node.device).device_type == "CPU":
         return _ON_CPU
     from_host_memory = nodes[node.input[0].partition(":")[0]].op == "_HostRecv"
-    return _IN_HOST_MEMORY if USAGES[op].data_argument and from_host_memory else _ON_GPU
+    return _IN_HOST_MEMORY if op in _DATA_ARGUMENTS and from_host_memory else _ON_GPU
 
 
 def shipped_target(machine: Target) -> Target | None:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.graph.cost import Costs
-from placement_audit.measure.worker import sample_times
+from placement_audit.measure.graph_jobs import sample_times
+from placement_audit.measure.selftest.session import gpu_device, grappler_options
 
 _CPU = "/device:CPU:0"
 _SAMPLING_SECONDS = 0.15
@@ -18,12 +19,10 @@ _LONG_ENOUGH_SECONDS = 0.02  # for a product, beside which a call's own time no 
 _MIN_SHARE = 0.01  # of a call's time: the least that a part can be measured as, when noise exceeds it
 
 
-def measure(device_type: str) -> Costs:
+def measure() -> Costs:
     """In the child. Each figure is the difference between two graphs, so that the time of a call itself drops out."""
-    gpu = f"/device:{device_type}:0"
-    options = tf.config.optimizer.get_experimental_options()
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # run the ops as they are written
-    try:
+    gpu = gpu_device()
+    with grappler_options({"disable_meta_optimizer": True}):  # run the ops as they are written
         latency = _crossing_seconds(gpu, 4, pairs=20)
         return Costs(
             gpu_flops=_flops(gpu),
@@ -36,8 +35,6 @@ def measure(device_type: str) -> Costs:
             crossing_bandwidth=4 * _LARGE / _excess(_crossing_seconds(gpu, _LARGE, pairs=3), latency),
             measured=True,
         )
-    finally:
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": options.get("disable_meta_optimizer")})
 
 
 def _seconds(function: Callable[[Tensor], Tensor], device: str, shape: Sequence[int], last: str | None = None) -> float:

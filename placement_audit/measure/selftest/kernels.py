@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from placement_audit.compat.lazy import np, tf
-from placement_audit.measure.protocol import Failure
+from placement_audit.measure.graph_jobs import sample_times, wait_for
 from placement_audit.measure.selftest.kernel_cases import CASES, ELEMENTWISE, KernelDraw
-from placement_audit.measure.selftest.session import ProbeSession, Series, this_machine
-from placement_audit.measure.worker import sample_times, wait_for
+from placement_audit.measure.selftest.session import Series, gpu_device, this_machine
+from placement_audit.measure.worker import Failure, Worker
 from placement_audit.support import numerics
 from placement_audit.support.progress import Progress
 from placement_audit.targets import Target
@@ -31,10 +31,10 @@ TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
 _DTYPE_ATTRS = ("T", "dtype", "Tparams", "SrcT", "DstT")
 
 
-def measure(session: ProbeSession, machine: Target, show: Progress) -> Iterator[KernelResult]:
+def measure(worker: Worker, machine: Target, show: Progress) -> Iterator[KernelResult]:
     hung: set[str] = set()
     for dtype in TOLERANCES:
-        series = Series(session)  # a chip or a macOS may lack a whole dtype
+        series = Series(worker)  # a chip or a macOS may lack a whole dtype
         for op in sorted(op for op in CASES if has_kernel(machine, op, dtype)):
             show("kernels", f"{op} in {dtype}")
             if op in hung:
@@ -63,7 +63,7 @@ def compare_kernel(op: str, dtype: str, device_type: str) -> tuple[Agreement, st
         try:
             got = _results(case.run, KernelDraw(op, dtype, mode, is_large), device_type)
         except tf.errors.OpError as error:
-            return "raises", where + Failure.of(error).headline
+            return "raises", f"{where}{Failure.of(error)}"
         if size := _excess_error(got, expected, max(TOLERANCES[dtype], case.tolerance), mode):
             return "wrong", where + numerics.describe_error(size)
     return "same", ""
@@ -102,15 +102,17 @@ class _LargeDraw(Draw):
         return LARGE_BATCH
 
 
-def measure_rewrites(session: ProbeSession, names: Iterable[str], show: Progress) -> Iterator[RewriteResult]:
-    series = Series(session)
+def measure_rewrites(worker: Worker, names: Iterable[str], show: Progress) -> Iterator[RewriteResult]:
+    series = Series(worker)
     for name in names:
         show("rewrites", name)
         outcome, detail = series.compare(_compare_rewrite, name)
+        ratio = None
         # A whole function's example is too small to say whether its rewrite pays.
-        is_timed = outcome == "same" and isinstance(registry.rewrites()[name], registry.OpRewrite)
-        ratio = session.run(_time_ratio, name) if is_timed else None
-        yield RewriteResult(name, outcome, detail, None if isinstance(ratio, Failure) else ratio)
+        if outcome == "same" and isinstance(registry.rewrites()[name], registry.OpRewrite):
+            with contextlib.suppress(Failure):
+                ratio = worker.run(_time_ratio, name)
+        yield RewriteResult(name, outcome, detail, ratio)
 
 
 def _compare_rewrite(name: str) -> tuple[Agreement, str]:
@@ -140,13 +142,13 @@ def _compare_trial(trial: Trial) -> tuple[Agreement, str]:
     try:
         expected = trial.original()
     except (ValueError, tf.errors.OpError) as error:  # not every kind of case can be made larger
-        return "untried", f"the CPU does not run its case ({Failure.of(error).headline})"
+        return "untried", f"the CPU does not run its case ({Failure.of(error)})"
     try:
         got = trial.rewritten(this_machine())
     except Refusal as reason:
         return "untried", str(reason)
     except Exception as error:  # the user's step would meet it too
-        return "raises", Failure.of(error).headline
+        return "raises", str(Failure.of(error))
     # The trial's own tolerance is for a CPU's arithmetic. A GPU's functions may be less exact.
     tolerance = TOLERANCES.get(trial.dtype, TOLERANCES["float32"]) * trial.record.tolerance
     if trial.mismatch(got, expected) and (size := _excess_error(got, expected, tolerance, trial.mode)):
@@ -178,7 +180,7 @@ def _time_ratio(name: str) -> float | None:
 def _seconds(run: Callable[[], Any]) -> float:
     def call() -> None:
         outputs = [output for output in tf.nest.flatten(run()) if tf.is_tensor(output)]
-        with tf.device(f"/device:{this_machine().device_type}:0"):
+        with tf.device(gpu_device()):
             wait_for(map(tf.identity, outputs[:1]))
 
     return statistics.median(sample_times(call, _SAMPLING_SECONDS))

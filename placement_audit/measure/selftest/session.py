@@ -1,4 +1,4 @@
-"""Run probes in a child process, which is replaced when one kills it or hangs."""
+"""The worker that runs the probes, what it knows of its machine, and messages that name nobody."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ import getpass
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from placement_audit.compat.lazy import tf
-from placement_audit.errors import AuditError
-from placement_audit.measure.protocol import Channel, Failure, serve
+from placement_audit.measure.worker import Failure, Worker
 from placement_audit.targets import Target, live
 from placement_audit.targets.defects.fixes import SWITCH
 from placement_audit.targets.measurements import Agreement, Machine
@@ -24,10 +22,46 @@ from placement_audit.targets.measurements import Agreement, Machine
 _PATH = re.compile(r"""(?<![\w/])~?(?:/[^\s/:'"()]+(?: [^\s/:'"()]+)*)+/(?P<file>[^\s/:'"()]*)""")
 
 
+MAX_DEATHS_IN_A_ROW = 5
+
+
+def probe_worker(timeout: float) -> Worker:
+    """Only the worker imports TensorFlow."""
+    # The probes measure the plugin as it is, also for a user who has already turned off its pass.
+    environment = {name: value for name, value in os.environ.items() if name != SWITCH}
+    return Worker(_prepare, {**environment, "TF_CPP_MIN_LOG_LEVEL": "2"}, timeout)
+
+
+def _prepare() -> None:
+    """Do the slow imports now, so that they do not count against a probe's time."""
+    from placement_audit.compat.tensorflow import tf
+
+    tf.config.experimental.enable_tensor_float_32_execution(False)  # on CUDA, it rounds as float16 does
+    tf.config.list_logical_devices()
+    with contextlib.suppress(ImportError, AttributeError):  # the probes that need Keras will say that it is missing
+        tf.keras.layers  # noqa: B018 (Keras is loaded on first use)
+
+
 @functools.cache
 def this_machine() -> Target:
     """In the child, whose devices and kernels do not change."""
     return live.read()
+
+
+def gpu_device() -> str:
+    """In the child."""
+    return f"/device:{this_machine().device_type}:0"
+
+
+@contextlib.contextmanager
+def grappler_options(options: Mapping[str, bool]) -> Iterator[None]:
+    """In the child, which goes on to other probes."""
+    before = tf.config.optimizer.get_experimental_options()
+    tf.config.optimizer.set_experimental_options(dict(options))
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({name: before.get(name) for name in options})
 
 
 def describe() -> tuple[Target, Machine]:
@@ -49,9 +83,9 @@ def _gpu_name(device_type: str) -> str:
     return ""
 
 
-def anonymous(message: str) -> str:
+def anonymous(said: str | Failure) -> str:
     """An error's message, with each path cut to its last name, and without the names of the user and the computer."""
-    message = _PATH.sub(r"\g<file>", message)
+    message = _PATH.sub(r"\g<file>", str(said))
     names = {platform.node(), platform.node().partition(".")[0]}
     with contextlib.suppress(KeyError, OSError, RuntimeError):  # a user with no entry in the password file
         names |= {getpass.getuser(), Path.home().name}
@@ -60,70 +94,20 @@ def anonymous(message: str) -> str:
     return message
 
 
-Result = TypeVar("Result")
-
-MAX_DEATHS_IN_A_ROW = 5
-
-
-class ProbeSession:
-    """The parent's side. This process never imports TensorFlow."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        # The probes measure the plugin as it is, also for a user who has already turned off its pass.
-        environment = {name: value for name, value in os.environ.items() if name != SWITCH}
-        self._channel = Channel("measure.selftest.session", {**environment, "TF_CPP_MIN_LOG_LEVEL": "2"}, _check_start)
-
-    def __enter__(self) -> ProbeSession:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.end_process()
-
-    def run(self, probe: Callable[..., Result], *arguments: object, timeout: float | None = None) -> Result | Failure:
-        """Call a module-level function in the child."""
-        result: Result | Failure = self._channel.call("call", probe, *arguments, timeout=timeout or self._timeout)
-        return result
-
-    def end_process(self) -> None:
-        """Give the next probe a fresh process."""
-        self._channel.close()
-
-
-def _check_start(failure: Failure | None) -> None:
-    if failure and failure.died:
-        raise AuditError(f"TensorFlow does not start ({failure.headline}); `placement-audit doctor` says why.")
-    if failure:
-        raise AuditError(failure.message.removeprefix(f"{AuditError.__name__}: "))
-
-
+@dataclasses.dataclass
 class Series:
     """Comparisons of one kind. It gives up after several deaths in a row, since each costs a new process."""
 
-    def __init__(self, session: ProbeSession) -> None:
-        self._session = session
-        self._deaths = 0
+    worker: Worker
+    deaths: int = 0
 
     def compare(self, probe: Callable[..., tuple[Agreement, str]], *arguments: object) -> tuple[Agreement, str]:
         """What the probe returns in the child, or else how it ended."""
-        if self._deaths >= MAX_DEATHS_IN_A_ROW:
+        if self.deaths >= MAX_DEATHS_IN_A_ROW:
             return "untried", f"left out after {MAX_DEATHS_IN_A_ROW} in a row had aborted or hung"
-        answer = self._session.run(probe, *arguments)
-        self._deaths = self._deaths + 1 if isinstance(answer, Failure) and answer.died else 0
-        if isinstance(answer, Failure):
-            return "hangs" if answer.timed_out else "aborts" if answer.died else "untried", anonymous(answer.headline)
-        return answer[0], anonymous(answer[1])
-
-
-def main(descriptor: str) -> None:
-    serve(descriptor, {"prepare": _prepare, "call": lambda probe, *arguments: probe(*arguments)})
-
-
-def _prepare() -> None:
-    """Do the slow imports now, so that they do not count against a probe's time."""
-    from placement_audit.compat.tensorflow import tf
-
-    tf.config.experimental.enable_tensor_float_32_execution(False)  # on CUDA, it rounds as float16 does
-    tf.config.list_logical_devices()
-    with contextlib.suppress(ImportError, AttributeError):  # the probes that need Keras will say that it is missing
-        tf.keras.layers  # noqa: B018 (Keras is loaded on first use)
+        try:
+            outcome, detail = self.worker.run(probe, *arguments)
+        except Failure as failure:
+            outcome, detail = "hangs" if failure.timed_out else "aborts" if failure.died else "untried", str(failure)
+        self.deaths = self.deaths + 1 if outcome in ("hangs", "aborts") else 0
+        return outcome, anonymous(detail)

@@ -7,45 +7,19 @@ import json
 import os
 from typing import Any, get_type_hints
 
-from placement_audit.codes import CODES, VERDICTS
+from placement_audit.codes import CODES
 from placement_audit.errors import AuditError
 from placement_audit.graph.trace import LayerInfo
 from placement_audit.report import summary
-from placement_audit.report.records import (
-    AnyReport,
-    Edge,
-    FindingRecord,
-    PlacedOp,
-    ProgramStep,
-    ReportRecord,
-    portable,
-    with_paths,
-)
+from placement_audit.report.records import AnyReport, Edge, FindingRecord, PlacedOp, ReportRecord, portable, with_paths
 from placement_audit.support import phrases, versioned_json
 from placement_audit.version import __version__
 
 VERSION = 1
 MAX_BYTES = 10**9  # about two million ops
 
-# Each key of the document that is read back, and the field of `Report` that it fills.
-_FIELDS = {
-    "target": "target",
-    "subject": "subject",
-    "basis": "basis",
-    "judged": "judged",
-    "unchecked": "unchecked",
-    "findings": "findings",
-    "steps": "steps",
-    "caveats": "caveats",
-    "seconds": "seconds",
-    "seconds_on_cpu": "seconds_on_cpu",
-    "seconds_with_rewrites": "seconds_with_rewrites",
-    "advice": "advice",
-    "layers": "layer_records",
-    "ops": "op_records",
-    "edges": "edge_records",
-}
-_TABLES = {"layers": LayerInfo, "ops": PlacedOp, "edges": Edge}
+# The key of each table, the field of `Report` that it fills, and its rows. Any other field has its own name as its key.
+_TABLES = {"layers": ("layer_records", LayerInfo), "ops": ("op_records", PlacedOp), "edges": ("edge_records", Edge)}
 # Without one of these, a report could pass for clean. The tables may be dropped to save space.
 _REQUIRED = ("target", "subject", "basis", "judged", "unchecked", "findings")
 
@@ -74,8 +48,8 @@ def dumps(report: ReportRecord) -> str:
     }
     parts = [json.dumps(head, indent=2, default=_plain_number).removesuffix("\n}")]
     encode = json.JSONEncoder(default=_plain_number, check_circular=False).encode
-    for key in _TABLES:
-        rows = ",\n    ".join(encode(row._asdict()) for row in getattr(report, _FIELDS[key]))
+    for key, (field, _) in _TABLES.items():
+        rows = ",\n    ".join(encode(row._asdict()) for row in getattr(report, field))
         parts.append(f'  "{key}": [\n    {rows}\n  ]' if rows else f'  "{key}": []')
     return ",\n".join(parts) + "\n}"
 
@@ -84,17 +58,23 @@ def loads(source: str | bytes | os.PathLike[str], report_class: type[AnyReport])
     document, name = versioned_json.read_document(source, kind="report", version=VERSION, max_bytes=MAX_BYTES)
     problem = f"{name} is not a valid report"
     _refuse_unknown_codes(document.get("findings"), name)
-    hints = get_type_hints(report_class)
+    if missing := [key for key in _REQUIRED if key not in document]:
+        raise AuditError(f'{problem}: it lacks "{missing[0]}".')
     values: dict[str, Any] = {}
-    for key, field in _FIELDS.items():
-        if key in document:
-            read = versioned_json.convert_rows if key in _TABLES else versioned_json.convert
-            values[field] = read(_TABLES.get(key, hints[field]), document[key], key=key, problem=problem)
-        elif key in _REQUIRED:
-            raise AuditError(f'{problem}: it lacks "{key}".')
+    for key, (field, row) in _TABLES.items():
+        values[field] = versioned_json.convert_rows(row, document.get(key, []), key=key, problem=problem)
+    for field, hint in get_type_hints(report_class).items():
+        if field in document and field not in values:
+            values[field] = versioned_json.convert(hint, document[field], key=field, problem=problem)
     report = report_class(**values)
     report = with_paths(report, _from_here) if document.get("relative_paths") else report
-    return dataclasses.replace(report, steps=tuple(_judged_anew(step, report) for step in report.steps))
+    # A step's stored verdict may be from a release in which wrong numbers left it alone.
+    wrong = {step for finding in summary.wrong_numbers(report) for step in finding.steps}
+    steps = (
+        dataclasses.replace(step, verdict="wrong-numbers") if step.name in wrong and step.verdict != "fails" else step
+        for step in report.steps
+    )
+    return dataclasses.replace(report, steps=tuple(steps))
 
 
 def _sources(report: ReportRecord) -> set[str | None]:
@@ -105,12 +85,6 @@ def _sources(report: ReportRecord) -> set[str | None]:
 def _from_here(path: str) -> str:
     """In memory a path is absolute, so that it outlives a change of the working directory."""
     return os.path.abspath(os.path.expanduser(path)) if phrases.is_file(path) else path  # noqa: PTH100, PTH111
-
-
-def _judged_anew(step: ProgramStep, report: ReportRecord) -> ProgramStep:
-    """A stored verdict may be from a release in which wrong numbers left it alone."""
-    verdicts = [finding.verdict for finding in summary.wrong_numbers(report) if step.name in finding.steps]
-    return dataclasses.replace(step, verdict=min([step.verdict, *verdicts], key=VERDICTS.index))
 
 
 def _refuse_unknown_codes(findings: object, name: str) -> None:
