@@ -61,10 +61,14 @@ def audit(
         raise AuditError(f"kwargs must be a dict of the function's named arguments, not a {type(kwargs).__name__}.")
     if isinstance(subject, str | os.PathLike):
         subject = load(subject)
-    handle = enabled()
-    resolved = resolve(handle.target if target is None and handle else target)
-    request = AuditRequest(inputs, kwargs, batch_size, resolved, step, rewrite, observe, verify)
+    request = AuditRequest(inputs, kwargs, batch_size, _resolved(target), step, rewrite, observe, verify)
     return request.complete(subject, *request.predict(subject))
+
+
+def _resolved(target: str | os.PathLike[str] | Target | None) -> Target:
+    """While rewrites are enabled, theirs is the default."""
+    handle = enabled()
+    return resolve(handle.target if target is None and handle else target)
 
 
 @dataclass(frozen=True)
@@ -154,7 +158,7 @@ def fix(
     from placement_audit.fixes.fixer import fixed_copy, restore_optimizer
     from placement_audit.rewrites.proposal import Situation
 
-    resolved = resolve(target)
+    resolved = _resolved(target)
     original = model
     if isinstance(model, str | os.PathLike):
         original = load(model)

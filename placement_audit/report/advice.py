@@ -6,7 +6,7 @@ from another by its `id`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from placement_audit.codes import MAX_NEGLIGIBLE_SHARE
@@ -88,20 +88,22 @@ def for_fix(fix: Fix, remark: str = "") -> Suggestion:
 def for_program_with_line(report: Report) -> Report:
     """The report on a program that calls `enable_rewrites()`, if not in time for each step."""
     title = "move your `enable_rewrites()` before this step, and leave it enabled: it was not in force here"
-    return _revised(report, LINE, lambda line: [replace(line, title=title, snippet="")])
+
+    def reworded(suggestions: Sequence[Suggestion]) -> tuple[Suggestion, ...]:
+        return tuple(replace(each, title=title, snippet="") if each.id == LINE else each for each in suggestions)
+
+    findings = tuple(replace(finding, suggestions=reworded(finding.suggestions)) for finding in report.findings)
+    return replace(report, findings=findings, advice=reworded(report.advice))
 
 
 def without(report: Report, followed: str) -> Report:
     """The report without the advice that has this id."""
-    return _revised(report, followed, lambda _: [])
 
+    def others(suggestions: Sequence[Suggestion]) -> tuple[Suggestion, ...]:
+        return tuple(each for each in suggestions if each.id != followed)
 
-def _revised(report: Report, id: str, replacements: Callable[[Suggestion], list[Suggestion]]) -> Report:
-    def revised(suggestions: Sequence[Suggestion]) -> tuple[Suggestion, ...]:
-        return tuple(new for old in suggestions for new in (replacements(old) if old.id == id else [old]))
-
-    findings = tuple(replace(finding, suggestions=revised(finding.suggestions)) for finding in report.findings)
-    return replace(report, findings=findings, advice=revised(report.advice))
+    findings = tuple(replace(finding, suggestions=others(finding.suggestions)) for finding in report.findings)
+    return replace(report, findings=findings, advice=others(report.advice))
 
 
 # Running on the CPU.

@@ -87,7 +87,8 @@ def estimate(report: ReportRecord) -> str:
 
 def next_step(report: ReportRecord) -> str:
     """The one thing to do now: mend the worst finding, unless advice for the whole step gains more."""
-    worst = next((f for f in report.findings if f.severity != "note" and not f.accepted), None)
+    serious = (finding for finding in report.findings if finding.severity != "note" and not finding.accepted)
+    worst = max(serious, key=lambda finding: finding.blocking, default=None)
     if worst is None and not report.judged:
         return "see what could not be checked, below"
     helps = best_first(report.advice) if worst is None else _helps_for(worst, report)

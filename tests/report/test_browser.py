@@ -75,6 +75,11 @@ def test_long_names_stay_in_their_boxes_even_on_a_phone(browser, name):
     assert browser.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+def test_the_table_of_layers_shows_its_last_column_without_scrolling(browser):
+    browser.show(samples.chain_of_layers(["pool"], ["pool"], kind="GlobalAveragePooling1D").to_html())
+    assert browser.evaluate("[...document.querySelectorAll('.pa-scroll')].every(e => e.scrollWidth <= e.clientWidth)")
+
+
 def test_nothing_runs_and_nothing_is_fetched(browser):
     browser.show('<meta charset="utf-8">' + samples.conflict()._repr_html_())
     assert not re.search(r"script|src|href|\bon\w+", " ".join(browser.evaluate(ELEMENTS)), re.IGNORECASE)

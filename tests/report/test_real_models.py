@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from placement_audit import Report, audit
+from placement_audit import Report, audit, enable_rewrites, fix
+from placement_audit.targets import resolve
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.once, pytest.mark.keras3]
 
@@ -70,3 +71,12 @@ def test_the_example_notebook_runs_and_draws(browser, pytestconfig, tmp_path):
     assert "pa-finding" in finding["text/html"]
     assert "EluGrad" in table["text/html"]
     assert "✓ clean</b>" in fixed["text/html"]
+
+
+def test_fix_takes_the_target_of_the_enabled_rewrites_as_audit_does():
+    from tests.report import models
+
+    model = models.clean()
+    with enable_rewrites("metal-1.1.0"):
+        reports = fix(model, step="predict").report, audit(model, step="predict")
+    assert {report.target for report in reports} == {resolve("metal-1.1.0").name}

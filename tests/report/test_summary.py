@@ -136,6 +136,12 @@ def test_the_next_step_is_the_help_that_also_serves_the_other_findings():
     assert "next: add one line" in str(samples.with_findings(relu, einsum))
 
 
+def test_the_next_step_mends_what_spoils_the_verdict_before_a_mere_warning():
+    loop = Finding("slow-recurrent", "A loop", suggestions=(Suggestion("fuse it"),))
+    abort = Finding("known-defect", "It aborts", suggestions=(Suggestion("avoid it"),), certain=True)
+    assert "next: avoid it" in str(samples.with_findings(loop, abort))
+
+
 def test_a_next_step_that_changes_training_says_so():
     finding = Finding("cpu-fallback", "Elu", suggestions=(Suggestion("use relu", effect="changes-training"),))
     assert "next: use relu (this changes training)" in str(samples.with_findings(finding))

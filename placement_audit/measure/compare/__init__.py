@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from placement_audit import errors
-from placement_audit.compat.types import Model
+from placement_audit.compat.keras import adapter_for
+from placement_audit.compat.types import Model, is_a
 from placement_audit.errors import AuditError
 from placement_audit.measure.compare.result import Comparison
 from placement_audit.measure.graph_jobs import graph_worker
@@ -35,16 +36,20 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
         AuditError: There is no GPU, or the model or its step does not run on the CPU.
     """
     sizes = BATCH_SIZES if batch_sizes is None else checked_batch_sizes(batch_sizes)
-    model = _keras_model(model)
+    from placement_audit.measure.compare.accuracy import NumberCheck, Side
+    from placement_audit.measure.compare.timing import with_steps
+    from placement_audit.tracing.inputs import sample_of
+    from placement_audit.tracing.saved_model import load, require_tensorflow_backend
+    from placement_audit.transforms import gate, selection
+
+    model = load(model) if isinstance(model, str | os.PathLike) else model
+    if not is_a(model, "Model"):
+        raise AuditError(f"compare() takes a Keras model, not a {type(model).__name__}.")
+    require_tensorflow_backend(adapter_for(model).api)
     if not live.has_gpu():
         raise AuditError(
             "TensorFlow sees no GPU here, so there is nothing to compare; `placement-audit doctor` says why."
         )
-    from placement_audit.measure.compare.accuracy import NumberCheck, Side
-    from placement_audit.measure.compare.timing import with_steps
-    from placement_audit.tracing.inputs import sample_of
-    from placement_audit.transforms import gate, selection
-
     sample, machine = sample_of(model, inputs), live.read()
     # The CPU's side is traced with the GPU hidden: under a mere device scope, Keras 3 still emits the fused RNN op.
     without_gpu = replace(machine, has_gpu=False, has_xla=False)
@@ -72,16 +77,3 @@ def checked_batch_sizes(given: Any) -> tuple[int, ...]:
         if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 1 <= int(size) <= MAX_BATCH_SIZE:
             raise AuditError(f"A batch size is a whole number from 1 to {MAX_BATCH_SIZE:,}, not {size!r}.")
     return tuple(sorted(set(map(int, sizes))))
-
-
-def _keras_model(model: Model) -> Any:
-    from placement_audit.compat.keras import keras_of
-    from placement_audit.compat.tensorflow import tf  # noqa: F401 (without TensorFlow, this says what to install)
-    from placement_audit.tracing.saved_model import load, require_tensorflow_backend
-
-    model = load(model) if isinstance(model, str | os.PathLike) else model
-    keras = keras_of(model)
-    if keras is None or not isinstance(model, keras.Model):
-        raise AuditError(f"compare() takes a Keras model, not a {type(model).__name__}.")
-    require_tensorflow_backend(keras.api)
-    return model

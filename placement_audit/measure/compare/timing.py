@@ -32,7 +32,7 @@ class _TimedStep:
 
     def __init__(self, check: NumberCheck, side: Side, size: int) -> None:
         batch = check.sample.batch(size)
-        self.trace = side.trace(check.model, [part for part in batch if part is not None], batch_size=size)
+        self.trace = side.trace(check.model, batch, batch_size=size)
         self._worker, self._program = side.worker, pack(self.trace, batch)
         # The position among the arguments of each float variable of a layer, by the variable's identity.
         self.weights = {
@@ -115,7 +115,7 @@ def _with_outputs(found: Comparison, check: NumberCheck, cpu: _TimedStep, gpu: _
     error = max((numerics.relative_error(mine, right) for mine, right in pairs if right is not None), default=0)
     if error <= check.tolerances.tolerance["output"]:
         return found
-    label = next(label for label, layer in named_layers(check.model).items() if layer is check.model)
+    label = next(iter(named_layers(check.model)))  # the model's own
     return replace(found, divergence=Divergence(label, "output", error), diverges_at=size)
 
 
