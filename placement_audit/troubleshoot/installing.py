@@ -41,6 +41,10 @@ class MacSetup(NamedTuple):
             if not self.python_is_x86 or order(tensorflow) <= order(releases.LAST_X86_TENSORFLOW)
         ]
 
+    def with_any_python(self) -> MacSetup:
+        """This Mac, with a new Python that is built for its processor."""
+        return MacSetup(macos=self.macos, python_is_x86=self.python_is_x86 and not self.apple_silicon)
+
     def has_python(self, pythons: Sequence[str]) -> bool:
         return self.python is None or minor(self.python) in pythons
 
@@ -144,17 +148,15 @@ def working_set(
     """The smallest change that gives a pair that works: the plugin alone, else TensorFlow, else another Python too.
 
     Args:
-        mac: An Apple silicon Mac.
+        mac: The machine.
         installed: The versions that are there now, or that would be.
         held: Other packages that must install with the pair. Each stays in its range if it can, and is named if not.
         tensorflow: The release to keep, if that works.
     """
-    found = _best_install(mac, held, tensorflow)
-    if not found and (elsewhere := _best_install(MacSetup(macos=mac.macos), held, tensorflow)):
-        return _environment(mac, elsewhere.python, elsewhere.requirements)
-    # A package that goes with no pair is left out, as a last resort.
-    if not (found := found or _best_install(mac, {}, tensorflow)):
-        return new_environment(mac)
+    if not _best_install(mac.with_any_python(), held, tensorflow):
+        held = {}  # a package that goes with no pair is left out, as a last resort
+    if not (found := _best_install(mac, held, tensorflow)):
+        return new_environment(mac, held, tensorflow)
     has_numpy_1 = order(installed.get("numpy") or "2") < (2,)
     command = releases.pip_install(*(each for each in found.requirements if each != "numpy<2" or not has_numpy_1))
     # They share one directory, so removing one afterwards would take the new files with it.
@@ -166,11 +168,18 @@ def working_set(
     return Suggestion(title, command, id="working-pair")
 
 
-def in_new_environment(mac: MacSetup, held: Mapping[str, Range]) -> Suggestion:
-    """For a Python that an installer found unfit, though it is not known why."""
-    if found := _best_install(MacSetup(macos=mac.macos), held, None):
-        return _environment(mac._replace(python_is_x86=True, apple_silicon=True), found.python, found.requirements)
-    return new_environment(mac)
+def new_environment(mac: MacSetup, held: Mapping[str, Range], tensorflow: str | None = None) -> Suggestion:
+    """A virtual environment with a pair that works: on this Python if one installs into it, else on another."""
+    attempts = [(mac, held), (mac.with_any_python(), held), (mac.with_any_python(), {})]
+    found = next(filter(None, (_best_install(*attempt, tensorflow) for attempt in attempts)), None)
+    if not found:
+        updated = new_environment(mac._replace(macos=None), held, tensorflow)
+        return replace(updated, title=f"update macOS, then {updated.title}")
+    title = f"make a new environment with Python {found.python}"
+    if mac.under_rosetta:
+        title = f"install an arm64 Python {found.python}, and make a new environment with it"
+    activated = f"python{found.python} -m venv .venv-metal\nsource .venv-metal/bin/activate"
+    return Suggestion(title, f"{activated}\n{releases.pip_install(*found.requirements)}", id="new-environment")
 
 
 def _best_install(mac: MacSetup, held: Mapping[str, Range], kept: str | None) -> _Install | None:
@@ -198,32 +207,9 @@ def working_install(mac: MacSetup) -> list[Suggestion]:
             for where, apple_silicon in (("Apple silicon", True), ("an Intel Mac", False))
             for each in working_install(mac._replace(apple_silicon=apple_silicon))
         ]
-    if not (pairs := mac.working_pairs()):
-        return [new_environment(mac)]
-    command = releases.pip_install(*releases.requirements(*pairs[-1]))
-    return [Suggestion("install a TensorFlow and a plugin that go together", command, id="working-pair")]
+    return [working_set(mac, {}, {}, None)]
 
 
 def installed_again(mac: MacSetup) -> list[Suggestion]:
     """For a wheel of the right release and the wrong processor, which pip would keep."""
     return [replace(each, snippet=f"{each.snippet} --force-reinstall") for each in working_install(mac)]
-
-
-def new_environment(mac: MacSetup) -> Suggestion:
-    """A virtual environment with the newest pair: on this Python if one installs into it, else on another."""
-    if mac.python and (own := mac.working_pairs()):
-        return _environment(mac, minor(mac.python), releases.requirements(*own[-1]))
-    elsewhere = MacSetup(macos=mac.macos, python_is_x86=mac.python_is_x86 and not mac.apple_silicon)
-    pairs = elsewhere.working_pairs()
-    pair = (pairs or elsewhere._replace(macos=None).working_pairs())[-1]
-    python = next(python for python in reversed(WHEEL_PYTHONS) if pair in MacSetup(python).working_pairs())
-    suggestion = _environment(mac, python, releases.requirements(*pair))
-    return suggestion if pairs else replace(suggestion, title=f"update macOS, then {suggestion.title}")
-
-
-def _environment(mac: MacSetup, python: str, requirements: Sequence[str]) -> Suggestion:
-    title = f"make a new environment with Python {python}"
-    if mac.under_rosetta:
-        title = f"install an arm64 Python {python}, and make a new environment with it"
-    activated = f"python{python} -m venv .venv-metal\nsource .venv-metal/bin/activate"
-    return Suggestion(title, f"{activated}\n{releases.pip_install(*requirements)}", id="new-environment")

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
+from placement_audit import diagnose
 from placement_audit.report.explain import explain
 from placement_audit.targets import resolve
-from placement_audit.targets.defects import DEFECTS, OpCall, by_name, defects_of, recognise
+from placement_audit.targets.defects import DEFECTS, OpCall, by_name, defects_of
 from placement_audit.targets.defects.record import span
 from placement_audit.targets.measurements import DefectResult, Measurements
 
@@ -99,7 +100,7 @@ def test_conditions(name, call, answer):
     ],
 )
 def test_messages(text, names):
-    assert [defect.name for defect in recognise(text)] == names
+    assert [name for finding in diagnose(text).findings for name in finding.cause.details] == names
 
 
 def test_the_switch_is_offered_only_where_it_exists_and_is_called_undocumented():

@@ -10,7 +10,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from placement_audit.targets.defects import by_name, fixes, recognise
+from placement_audit import diagnose
+from placement_audit.codes import Cause
+from placement_audit.targets.defects import by_name, fixes
 from tools.kernel_tables.errors import GeneratorError
 from tools.kernel_tables.macho import Library
 from tools.plugin_probes import graphs
@@ -71,7 +73,8 @@ def _control(outcome: Outcome, *selectors: str) -> Outcome:
 
 def _refused(name: str, outcome: Outcome, node: str = "") -> bool:
     """Whether the kernel failed with a message by which `diagnose` would recognise this defect."""
-    return by_name(name) in recognise(f"{outcome.error} [[{{{{node {node}}}}}]]")
+    findings = diagnose(f"{outcome.error} [[{{{{node {node}}}}}]]").findings
+    return Cause("defect", (name,)) in (finding.cause for finding in findings)
 
 
 def _dense(plugin: Plugin, op: str, width: int, fused_ops: list[str], dtype: str = "float32") -> Outcome:

@@ -6,13 +6,11 @@ read these records, so a new one needs no change elsewhere.
 
 from __future__ import annotations
 
-import re
-
 from placement_audit.targets.defects import graph_pass, ignored_arguments, refusals, reported
 from placement_audit.targets.defects.record import Defect, Fix, OpCall, ProbeUnavailable
 from placement_audit.targets.target import Target
 
-__all__ = ["DEFECTS", "Defect", "Fix", "OpCall", "ProbeUnavailable", "by_name", "defects_of", "recognise"]
+__all__ = ["DEFECTS", "Defect", "Fix", "OpCall", "ProbeUnavailable", "by_name", "defects_of"]
 
 DEFECTS: tuple[Defect, ...] = tuple(
     record
@@ -34,8 +32,3 @@ def defects_of(target: Target) -> tuple[Defect, ...]:
         for defect, presence in presences
         if presence == "present" or (presence == "untried" and target.plugin in defect.plugins)
     )
-
-
-def recognise(text: str) -> tuple[Defect, ...]:
-    """The defects whose message is in the text."""
-    return tuple(defect for defect in DEFECTS if defect.log_pattern and re.search(defect.log_pattern, text))

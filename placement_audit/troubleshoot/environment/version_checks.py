@@ -40,7 +40,7 @@ def run(setup: Setup) -> Iterator[Outcome]:
     if setup.under_rosetta:
         message = "This Python is built for x86, and runs under Rosetta on Apple silicon"
         note = "TensorFlow's x86 wheels are reported to die there with an illegal instruction"
-        yield incompatible("rosetta", message, [note], installing.new_environment(setup.mac))
+        yield incompatible("rosetta", message, [note], installing.new_environment(setup.mac, {}))
     elif setup.is_mac and setup.machine == "x86_64":
         yield (
             "This is an Intel Mac. The tables of releases and kernels are for Apple silicon, so its packages were not "

@@ -56,7 +56,7 @@ def _notice(pattern: str, message: str, note: str) -> KnownCause:
 
 def _own_environment(machine: MacSetup) -> Iterator[Suggestion]:
     title = "use a virtual environment, which has one site-packages"
-    yield replace(new_environment(machine), title=title)
+    yield replace(new_environment(machine, {}), title=title)
 
 
 _LAST_WITH_KERAS_2 = Suggestion(

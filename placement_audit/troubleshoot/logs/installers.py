@@ -152,7 +152,8 @@ def _unfitting(need: Need, held: dict[str, Range], mac: MacSetup, *, lists_other
         f"so {', or '.join(suspects)}, or pip or macOS is too old",
     ]
     message = f"{need} has no wheel for this Python or this machine"
-    return incompatible("unfit-machine", message, notes, installing.in_new_environment(mac, held), advice.DOCTOR)
+    fix = installing.new_environment(mac._replace(python_is_x86=True, apple_silicon=True), held)  # the worst case
+    return incompatible("unfit-machine", message, notes, fix, advice.DOCTOR)
 
 
 def _asked_for(text: str) -> list[Need]:

@@ -32,7 +32,7 @@ _MISLEADING = re.compile(
 )
 _MAC = re.compile(
     r"(?<!:)/Users/|macOS|(?i:macbook|mac-?mini|mac-?studio)|osx-(?:arm)?64|e\.g\.,macosx|/opt/homebrew"
-    r"|/Library/Frameworks|M1/M2Macs|zsh:"
+    r"|/Library/Frameworks|M1/M2Macs|zsh:|Metaldevice"
 )
 _NO_MAC = re.compile(
     r"You'reon(?:Linux|Windows)|platformtag\(e\.g\.,(?:manylinux|musllinux|win)|/(?:linux|win)-(?:64|aarch64)"
@@ -51,48 +51,21 @@ _GPU_SEEN = re.compile(r"Metaldevicesetto|Creat(?:ed|ing)(?:TensorFlow)?device\(
 _MAX_LOOKUPS = 8
 
 
-@dataclass(frozen=True)
 class Platform:
-    text: str  # the log, without whitespace
-    target: Target | None  # where the caller knows the machine
+    """What a log, without its whitespace, shows of its machine. A `target` that the caller knows outranks that."""
 
-    @cached_property
-    def _gpu_kind(self) -> str | None:
-        return next((kind for kind, signs in _GPU_SIGNS.items() if re.search(signs, self.text)), None)
-
-    @property
-    def plugin(self) -> str | None:
-        return self.target.plugin if self.target else None
-
-    @property
-    def name(self) -> str:
-        return self.target.name if self.target else self._gpu_kind or "an unnamed machine"
-
-    @property
-    def is_metal(self) -> bool:
-        return self.plugin is not None if self.target else self._gpu_kind == "metal"
-
-    @property
-    def may_be_metal(self) -> bool:
-        return self.is_metal or (self.target is None and self._gpu_kind is None)
-
-    @cached_property
-    def is_mac(self) -> bool:
-        return bool(_MAC.search(self.text) or _APPLE_SILICON.search(self.text)) or "Metaldevice" in self.text
-
-    @cached_property
-    def is_no_mac(self) -> bool:
-        """Whether the text shows Linux or Windows, and no Mac. A log from the caller's own target is taken as it is."""
-        return self.target is None and not self.is_mac and bool(_NO_MAC.search(self.text))
-
-    @property
-    def may_be_a_mac(self) -> bool:
-        return self.may_be_metal and not self.is_no_mac
-
-    @cached_property
-    def announced_gpu(self) -> bool:
-        """Whether a start-up line says that there is a GPU."""
-        return bool(_GPU_SEEN.search(self.text))
+    def __init__(self, text: str, target: Target | None) -> None:
+        self.text, self.target = text, target
+        gpu = next((kind for kind, signs in _GPU_SIGNS.items() if re.search(signs, text)), None)
+        self.name = target.name if target else gpu or "an unnamed machine"
+        self.plugin = target.plugin if target else None
+        self.is_metal = self.plugin is not None if target else gpu == "metal"
+        self.may_be_metal = self.is_metal or (target is None and gpu is None)
+        self.is_mac = bool(_MAC.search(text) or _APPLE_SILICON.search(text))
+        self.is_no_mac = target is None and not self.is_mac and bool(_NO_MAC.search(text))  # but Linux or Windows
+        self.may_be_a_mac = self.may_be_metal and not self.is_no_mac
+        self.announced_gpu = bool(_GPU_SEEN.search(text))  # in a start-up line
+        self._where = "" if self.is_metal else "on a Mac, "
 
     @cached_property
     def machine(self) -> MacSetup:
@@ -131,10 +104,6 @@ class Platform:
     def if_metal(self, *suggestions: Suggestion) -> list[Suggestion]:
         """Advice for a Mac: hedged if the text shows no GPU, and left out if it shows another."""
         return [replace(each, title=self._where + each.title) for each in suggestions if self.may_be_metal]
-
-    @property
-    def _where(self) -> str:
-        return "" if self.is_metal else "on a Mac, "
 
 
 @dataclass
