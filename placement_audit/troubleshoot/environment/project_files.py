@@ -148,6 +148,7 @@ def read_pyproject(document: dict[str, Any]) -> Declared | None:
     declared = Declared(kind="project", is_locked_later=bool(poetry))
     declared.options = frozenset(map(canonicalize_name, texts(uv.get("default-groups", "dev"))))
     declared.pythons += map(Range.of, texts(project.get("requires-python")))
+    declared.unread += texts(mapping(document, "tool", "setuptools", "dynamic", "dependencies").get("file"))
     add_lines(declared, texts(project.get("dependencies")) + texts(uv.get("dev-dependencies")))
     for path in (("project", "optional-dependencies"), ("dependency-groups",), ("tool", "pdm", "dev-dependencies")):
         _add_options(declared, mapping(document, *path), text(project.get("name")))

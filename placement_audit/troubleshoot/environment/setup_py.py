@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 _UNKNOWN = object()
@@ -82,12 +83,20 @@ class _SetupReader:
                 self._names |= {
                     each.asname or each.name: _ON_A_MAC.get(f"{module}.{each.name}", _UNKNOWN) for each in imported
                 }
-            case ast.FunctionDef(name, parameters, body):
+            case ast.FunctionDef(name, parameters):
                 self._functions[name] = node
-                self._names[name] = _UNKNOWN if parameters.args else lambda: (self.run(body) or [None])[0]
+                self._names[name] = _UNKNOWN if parameters.args else partial(self._result, node)
             case _ if not isinstance(node, ast.Import | ast.ClassDef):
                 raise _Undecided
         return []
+
+    def _result(self, function: ast.FunctionDef) -> Any:
+        """All scopes share one table of names, so what a function has assigned is unknown after it."""
+        returned = self.run(function.body)
+        for node in ast.walk(function):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                self._names[node.id] = _UNKNOWN
+        return returned[0] if returned else None
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Subscript):

@@ -33,6 +33,7 @@ Outcome = Finding | str
 _FIRST_WITH_KERAS_3 = (2, 16)
 _FIRST_WITH_NUMPY_2 = (2, 18)
 _CLASHES_WITH_PYARROW = ("2.20", 21)
+_ANY_PYTHON = "3.11"  # for requirements that do not depend on it
 _NO_MAC = "The text has no tensorflow-metal and no sign of a Mac; other GPUs' drivers are not checked here."
 
 
@@ -60,6 +61,7 @@ def run(setup: Setup) -> Iterator[Outcome]:
         yield from _keras(setup, setup.tensorflow)
         yield from _numpy(setup, setup.tensorflow)
         yield from _pyarrow(setup, setup.tensorflow)
+        yield from _companions(setup, setup.tensorflow)
 
 
 def has_wheels(setup: Setup) -> bool:
@@ -115,10 +117,13 @@ def _one_tensorflow(setup: Setup) -> Iterator[Outcome]:
 
 def _is_hollow(name: str, version: str, is_complete: bool) -> bool:
     """Whether the wheel is empty, and the package that has its code cannot have come with it."""
-    found = wheels.matching(Need(name, Range.at(version))) if name in wheels.table() else ()
-    if not found or not found[0].is_empty:
-        return False
-    return is_complete or all(need.name == name for need in found[0].needs("3.11"))
+    empty = (release for release in _published(name, version) if release.is_empty)
+    return any(is_complete or all(need.name == name for need in release.needs(_ANY_PYTHON)) for release in empty)
+
+
+def _published(name: str, version: str) -> Sequence[wheels.Published]:
+    """The release, if the table has it."""
+    return wheels.matching(Need(name, Range.at(version)))[:1] if name in wheels.table() else ()
 
 
 def _plugin(setup: Setup, tensorflow: str) -> Iterator[Outcome]:
@@ -234,6 +239,16 @@ def _keras(setup: Setup, tensorflow: str) -> Iterator[Outcome]:
         yield incompatible("other-keras", found, ["TF_USE_LEGACY_KERAS is set, so tf.keras is that package"], fix)
     elif tf_keras:
         yield f"tf-keras {tf_keras} is made for another TensorFlow, which matters if you use Keras 2: {fix.snippet}"
+
+
+def _companions(setup: Setup, tensorflow: str) -> Iterator[str]:
+    """pip only warns where an upgrade of TensorFlow leaves behind a package that is built for the last one."""
+    for name, version in setup.packages.items():
+        if version and wheels.is_companion(name) and name != "tf-keras":  # that one has its own check
+            for release in _published(name, version):
+                needs = (need for need in release.needs(_ANY_PYTHON) if need.name in TENSORFLOWS)
+                if unmet := next((need for need in needs if tensorflow not in need.allowed), None):
+                    yield f"{release} requires {unmet}, so it may not import: {one_line(working_set(setup))}"
 
 
 def _numpy(setup: Setup, tensorflow: str) -> Iterator[Outcome]:

@@ -168,3 +168,10 @@ def test_bad_input_is_refused(tmp_path):
         doctor("x" * (setup_report.MAX_BYTES + 1))
     with pytest.raises(AuditError, match="not list"):
         doctor([])
+
+
+@pytest.mark.parametrize(("text", "verdict"), [("2.18.1", "clean"), ("2.17.0", "unknown")])
+def test_an_installed_package_that_is_built_for_another_tensorflow(text, verdict):
+    report = doctor(f"absl-py==2.1.0\ntensorflow==2.18.0\ntensorflow-metal==1.2.0\ntensorflow-text=={text}")
+    assert report.verdict == verdict
+    assert ('"tensorflow-text==2.18.*"' in report.unchecked[0]) == (verdict == "unknown")

@@ -302,3 +302,16 @@ def test_a_line_that_was_added_in_another_encoding_is_not_passed_over(tmp_path, 
     with (tmp_path / name).open("ab") as file:
         file.write(b"numpy==2.1.0\n")
     assert doctor(tmp_path / "requirements.txt").verdict == "unknown"
+
+
+def test_a_functions_own_names_do_not_replace_those_of_a_setup_py():
+    function = 'def extra():\n    pins = ["tensorflow==2.18.0", "tensorflow-metal"]\n    return pins\n'
+    assert doctor(f"{function}pins = extra()\nsetup(install_requires=pins)").verdict == "clean"
+    broken = 'pins = ["tensorflow==2.20.0", "tensorflow-metal"]\n'
+    assert doctor(f"{broken}{function}other = extra()\nsetup(install_requires=pins)").verdict == "unknown"
+
+
+def test_dependencies_that_a_pyproject_takes_from_a_file_are_not_passed_over():
+    extra = '[project.optional-dependencies]\nmac = ["tensorflow==2.18.0", "tensorflow-metal"]\n'
+    report = doctor(f'{extra}[tool.setuptools.dynamic]\ndependencies = {{file = ["pins.txt"]}}')
+    assert (report.verdict, report.unchecked[0]) == ("unknown", "pins.txt is included, and was not read.")
