@@ -213,6 +213,7 @@ def test_complex_work_that_cannot_move_says_why():
         (lambda x: tf.abs(tf.signal.rfft(x)), floats(2, 2 * MAX_LENGTH), f"the limit is {MAX_LENGTH:,}"),
         (tf.signal.rfft, floats(2, 8), "leaves the function"),
         (lambda x: tf.abs(tf.sqrt(tf.signal.rfft(x))), floats(2, 8), "reaches Sqrt"),
+        (lambda x: tf.abs(tf.signal.rfft(x) + tf.cast(tf.constant(1j), "complex64")), floats(2, 8), "reaches Cast"),
     ]:
         (got,), reasons = rewritten(function, x)
         assert reason in reasons["complex-numbers"]

@@ -238,7 +238,11 @@ def split_complex_numbers(body: Body) -> None:
     parts: dict[str, list[str]] = {}
     for node in nodes:
         op = body.op(node)
-        if node.op not in SPLIT_OPS or op.attrs.get("DstT") in ("complex128", "bool"):
+        if (
+            node.op not in SPLIT_OPS
+            or op.attrs.get("DstT") in ("complex128", "bool")
+            or op.attrs.get("SrcT") == "complex128"
+        ):
             raise Refusal(f"a complex tensor reaches {node.op}")
         inputs = [part for reference in body.inputs(node) for part in parts.get(reference, [reference])]
         lists = {argument.name for argument in op_def(node.op).input_arg if is_list(argument)}
