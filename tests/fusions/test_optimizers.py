@@ -166,3 +166,16 @@ def test_a_rate_in_the_look_ahead_alone_is_not_nesterovs_momentum():
         return ()
 
     assert "ResourceApplyKerasMomentum" not in run_twice(update, [weights, velocity], [[values(3, seed=2)]])
+
+
+def test_a_kernel_that_selftest_found_faulty_is_not_used():
+    import dataclasses
+
+    import keras
+
+    from placement_audit.targets import resolve
+    from placement_audit.targets.measurements import KernelResult, Measurements
+
+    faulty = Measurements(kernels=(KernelResult(ADAM, "float32", "wrong"),))
+    target = dataclasses.replace(resolve("metal"), measurements=faulty)
+    assert ADAM not in train(keras.optimizers.Adam(0.1), shapes=SHAPES[:1], target=target)

@@ -74,9 +74,6 @@ class Term:
         self.waiters: dict[Term, None] = {}
         self.is_removed = False
 
-    def __repr__(self) -> str:
-        return f"<{self.op} {self.name}>"
-
     @property
     def producer(self) -> Term:
         return self.inputs[0] if self.op == "Output" else self
@@ -106,7 +103,7 @@ class Term:
         """The elements of a small constant."""
         if self.op == "Cast" and self.dtype == "float32" and (given := self.inputs[0].numbers) is not None:
             return tuple(map(as_float32, given))
-        if self.op != "Const" or self.dtype not in ("float32", "float64", "int32", "int64"):
+        if self.op != "Const" or not self.dtype.startswith(("float", "bfloat", "int")):
             return None
         tensor = self.node.attr["value"].tensor
         is_small = math.prod(dim.size for dim in tensor.tensor_shape.dim) <= _MAX_CONSTANT
@@ -172,6 +169,7 @@ class Dataflow:
 
     def __init__(self, body: Body) -> None:
         self.body, self.definition = body, body.definition
+        self.faulty_kernels = {(each.op, each.dtype) for each in body.target.measurements.failed_kernels}
         self.added: list[Term] = []
         self.shared: dict[Hashable, Any] = {}  # what a `Maker` can use again
         self._edited: dict[Term, None] = {}  # whose edges have changed
@@ -312,7 +310,7 @@ class Maker:
     """Adds terms beside a traced one, which gives them a device, a layer and a source line.
 
     A float stands for a float32 constant, an int or a tuple for an int32 one. An attr that is a str names a dtype, and
-    those that the operands tell need not be given. An op that the GPU lacks raises `NotFusable`.
+    those that the operands tell need not be given. A kernel that is missing or was found faulty raises `NotFusable`.
     """
 
     def __init__(self, beside: Term) -> None:
@@ -341,7 +339,7 @@ class Maker:
             setattr(node.attr[name], _ATTR_FIELDS[type(value)], value)
         body.adopt(node, (body.call.function, beside.name), shapes[: len(body.outputs(node))])
         made = self.flow.add(node)
-        require(body.has_kernel(node))
+        require(body.has_kernel(node) and (op, dtypes.get("T")) not in self.flow.faulty_kernels)
         return made
 
     def _inferred_attrs(self, op: str, inputs: Sequence[Term]) -> dict[str, Any]:

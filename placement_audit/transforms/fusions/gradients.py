@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from placement_audit.graph.op_facts import RESHAPES, SHAPE_READERS
+from placement_audit.support.iterables import reachable
 from placement_audit.transforms.fusions.dataflow import Term, require
 from placement_audit.transforms.fusions.sizes import aligned, axes_of
 
@@ -95,14 +96,8 @@ def backward_passes(
             ends |= {*backward.parameters.values(), *filter(None, [backward.dx])}
             explained |= {term for term, value in evaluate.values.items() if value is not None}
     forward = _Evaluation(values)
-    pending, seen = [hidden], set(ends)
-    while pending:
-        for reader in pending.pop().readers:
-            if reader in seen or reader.op in SHAPE_READERS:
-                continue
-            require((reader in explained or forward(reader) is not None) and reader.device == y.device)
-            seen.add(reader)
-            pending.append(reader)
+    for term in reachable([hidden], lambda x: (r for r in x.readers if r not in ends and r.op not in SHAPE_READERS)):
+        require((term in explained or forward(term) is not None) and term.device == y.device)
     return passes
 
 

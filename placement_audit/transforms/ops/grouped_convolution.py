@@ -29,7 +29,7 @@ def _shapes(op: Op) -> tuple[Any, Any]:
     return known("input"), known("filter")
 
 
-def _groups(op: Op) -> int:
+def groups_of(op: Op) -> int:
     """1 if the widths are unknown: nothing asks for groups without knowing both."""
     image, kernel = _shapes(op)
     channels = image[op.attrs["data_format"].index("C")] if image else None
@@ -49,8 +49,8 @@ def _depthwise_strides(op: Op) -> list[int] | None:
 
 
 def _check(op: Op) -> None:
-    if _depthwise_strides(op) is None and _groups(op) > MAX_GROUPS:
-        raise Refusal(f"it has {_groups(op)} groups, and the limit is {MAX_GROUPS}")
+    if _depthwise_strides(op) is None and groups_of(op) > MAX_GROUPS:
+        raise Refusal(f"it has {groups_of(op)} groups, and the limit is {MAX_GROUPS}")
 
 
 def _case(draw: Draw) -> Case:
@@ -65,7 +65,7 @@ def _case(draw: Draw) -> Case:
 
 
 def _as_depthwise(op: Op, given: dict[str, Any], strides: list[int]) -> Tensor:
-    kernel, groups = _shapes(op)[1], _groups(op)
+    kernel, groups = _shapes(op)[1], groups_of(op)
     op_type, shape = op.type.replace("Conv2D", "DepthwiseConv2dNative"), [*kernel[:2], groups, kernel[3] // groups]
     if "filter" in given:
         return run(op_type, given, strides=strides, filter=tf.reshape(given["filter"], shape))
@@ -78,7 +78,7 @@ def _as_depthwise(op: Op, given: dict[str, Any], strides: list[int]) -> Tensor:
 
 
 def convolve(op: Op, *tensors: Tensor) -> Tensor:
-    given, groups, channels = arguments_of(op, tensors), _groups(op), op.attrs["data_format"].index("C")
+    given, groups, channels = arguments_of(op, tensors), groups_of(op), op.attrs["data_format"].index("C")
     if strides := _depthwise_strides(op):
         return _as_depthwise(op, given, strides)
     parts = []
@@ -105,7 +105,7 @@ for _op_type in ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"):
         cases=_case,
         fixes="crash",
         defects=("fused-conv-groups",),
-        needed=lambda op: _groups(op) > 1,
+        needed=lambda op: groups_of(op) > 1,
         check=_check,
         reference=functools.partial(_by_xla, _op_type),
         dtypes=("float32",),

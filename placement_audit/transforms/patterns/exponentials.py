@@ -9,6 +9,8 @@ from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.compat.types import Proto
 from placement_audit.transforms.cases import Draw, same_shape
 from placement_audit.transforms.engine import flow
+from placement_audit.transforms.fusions.dataflow import Dataflow
+from placement_audit.transforms.fusions.matching import Pattern, call
 from placement_audit.transforms.op import Op
 from placement_audit.transforms.ops.building_blocks import in_float32, log1p, widen
 from placement_audit.transforms.registry import FLOATS, function_rewrite, op_rewrite
@@ -55,24 +57,12 @@ def _gelu_example(draw: Draw) -> tuple[Any, ...]:
     return lambda x: 0.5 * x * tf.math.erfc(-x * _ROOT_HALF), [draw.floats(draw.shape(), -6, 6)]
 
 
-def _factor(body: Body, reference: str, constant: float) -> str | None:
-    """If the tensor is the product of another and this constant, that other."""
-    node = body.producer(reference)
-    if node is None or node.op != "Mul":
-        return None
-    for one, other in (node.input[:2], node.input[1::-1]):
-        number = body.value(body.origin(one, ("Identity", "Cast")))
-        if isinstance(number, float) and math.isclose(number, constant, rel_tol=1e-2):  # it may be in 16 bits
-            return str(other)
-    return None
+def _about(number: float) -> Pattern:
+    """A constant, which may have been rounded to 16 bits."""
+    return Pattern(test=lambda term, _: math.isclose(term.past("Cast").number or 0, number, rel_tol=1e-2))
 
 
-def _is_in_gelu(body: Body, erfc: Proto) -> bool:
-    negated = body.producer(_factor(body, erfc.input[0], _ROOT_HALF) or "")
-    if negated is None or negated.op != "Neg":
-        return False
-    products = (reader for reader in body.readers(erfc) if reader.op == "Mul")
-    return any(_factor(body, x, 0.5) == negated.input[0] for product in products for x in body.inputs(product))
+_GELU = _about(0.5) * Pattern("x") * call("Erfc", -Pattern("x") * _about(_ROOT_HALF)).named("erfc")
 
 
 def _one_less_erf(x: Tensor) -> Tensor:
@@ -89,11 +79,11 @@ def _one_less_erf(x: Tensor) -> Tensor:
 )
 def gelu_from_erf(body: Body) -> None:
     """`1 - erf` is off by up to 6e-8. That is rounding in a GELU, but a tail probability would lose all its digits."""
+    in_gelus = {found["erfc"].name for found in map(_GELU.match, Dataflow(body).of_type("Mul")) if found}
     for node in body.of_type("Erfc"):
-        dtype = body.dtype(node.input[0])
         if body.has_kernel(node) or body.is_pinned(node):
             continue
-        if dtype in FLOATS and _is_in_gelu(body, node):
+        if node.name in in_gelus and body.dtype(node.input[0]) in FLOATS:
             body.replace(node, _one_less_erf, body.inputs(node))
             body.applied(node)
         else:

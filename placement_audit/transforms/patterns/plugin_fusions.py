@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from placement_audit.graph.op_facts import PLANNED
 from placement_audit.targets.defects.fixes import ACTIVATIONS, BIAS_ADDS, CONTRACTIONS, UNFUSED_DTYPES
 from placement_audit.transforms.cases import Draw
 from placement_audit.transforms.engine import flow
-from placement_audit.transforms.op import Refusal
+from placement_audit.transforms.ops.grouped_convolution import groups_of
 from placement_audit.transforms.registry import function_rewrite
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _PRODUCTS = tuple(op for op in CONTRACTIONS if "MatMul" in op)
 _BIAS_ADDS = tuple(sorted(BIAS_ADDS))
+_guard = functools.partial(function_rewrite, stage="after", fixes="wrong-numbers")
 
 
 def _unfuse(body: Body, is_affected: Callable[[Any], bool]) -> None:
@@ -48,20 +50,18 @@ def _add_to_axis_1(x: Tensor, bias: Tensor) -> Tensor:
 
 
 def _dense(draw: Draw, activation: str = "") -> tuple[Any, ...]:
-    rows, batch = (draw.batch(), 3), draw.choice((), (2,))
+    rows = (draw.batch(), *draw.choice((), () if activation else (2,)))
     activate = getattr(tf.nn, activation or draw.choice("relu", "relu6"))
 
     def dense(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         return activate(tf.nn.bias_add(x @ kernel, bias)) * 2
 
-    return dense, [draw.floats(shape) for shape in ((*rows[:1], *(() if activation else batch), 3), (3, 4), (4,))]
+    return dense, [draw.floats(shape) for shape in ((*rows, 3), (3, 4), (4,))]
 
 
-@function_rewrite(
+@_guard(
     "lost-relu",
     triggers=_BIAS_ADDS,
-    stage="after",
-    fixes="wrong-numbers",
     defects=("lost-relu",),
     ops=("Relu", "Relu6"),
     title="add the bias between a matrix product and a ReLU with AddV2, which the plugin does not fuse",
@@ -77,11 +77,9 @@ def keep_relu(body: Body) -> None:
     )
 
 
-@function_rewrite(
+@_guard(
     "mixed-precision-cache",
     triggers=_BIAS_ADDS,
-    stage="after",
-    fixes="wrong-numbers",
     defects=("mixed-precision-cache",),
     title="keep float16 matrix products out of the fused kernel, whose cache confuses them with float32 ones",
     example=lambda draw: _dense(draw, "tanh"),
@@ -102,26 +100,18 @@ def _many_groups(draw: Draw) -> tuple[Any, ...]:
     return convolve, [draw.floats(shape) for shape in ((draw.batch(), 2, 2, 160), (1, 2, 2, 80), (80,))], convolve
 
 
-@function_rewrite(
+@_guard(
     "fused-conv-groups",
     triggers=("Conv2D",),
-    stage="after",
-    fixes="wrong-numbers",
     defects=("fused-conv-groups",),
     title="add the bias of a grouped convolution that was left whole with AddV2, since the fused kernel has no groups",
     example=_many_groups,
 )
 def keep_groups(body: Body) -> None:
-    def is_grouped(node: Proto) -> bool:
-        op = body.op(node)
-        try:
-            return op.size("input", op.attrs["data_format"].index("C")) != op.size("filter", 2)
-        except Refusal:
-            return False
-
-    for node in filter(is_grouped, body.of_type("Conv2D")):
-        readers = {reader.name for reader in flow.destinations(body, node) if reader}
-        _unfuse(body, lambda bias_add, readers=readers: bias_add.name in readers)  # type: ignore[misc]
+    grouped = (node for node in body.of_type("Conv2D") if groups_of(body.op(node)) > 1)
+    readers = {reader.name for node in grouped for reader in flow.destinations(body, node) if reader}
+    if readers:
+        _unfuse(body, lambda node: node.name in readers)
 
 
 def _updates(draw: Draw) -> tuple[Any, ...]:
@@ -138,11 +128,9 @@ def _updates(draw: Draw) -> tuple[Any, ...]:
     return update, [draw.floats(shape), draw.floats(shape, 1, 2, plain=True)]
 
 
-@function_rewrite(
+@_guard(
     "optimizer-fusions",
     triggers=("AssignSubVariableOp", "AssignAddVariableOp"),
-    stage="after",
-    fixes="wrong-numbers",
     defects=("second-adam-graph", "rmsprop-momentum"),
     title="change the sign with which Keras 2's Adam and RMSprop apply a step, so that the plugin does not fuse them",
     example=_updates,
@@ -163,12 +151,9 @@ def keep_updates_apart(body: Body) -> None:
     def is_rmsprop(node: Proto) -> bool:
         return "Rsqrt" in body.by_op and bool(producer(producer(node, 1, "Neg"), 0, "ReadVariableOp"))
 
-    adam, rmsprop = (
-        filter(is_adam, body.of_type("AssignSubVariableOp")),
-        filter(is_rmsprop, body.of_type("AssignAddVariableOp")),
-    )
-    for node in [*adam, *rmsprop] if body.selected else ():
-        if body.is_pinned(node):
+    for node in body.of_type("AssignSubVariableOp", "AssignAddVariableOp") if body.selected else ():
+        is_fused = is_rmsprop if node.op == "AssignAddVariableOp" else is_adam
+        if not is_fused(node) or body.is_pinned(node):
             continue
         body.applied(node)
         step = node.input[1]
