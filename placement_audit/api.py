@@ -155,7 +155,9 @@ def fix(
     right on the target without this package. Only wrong numbers and crashes are then fixed. If one would remain,
     nothing is written, and `AuditError` says why. The other arguments are those of `audit`.
     """
-    from placement_audit.fixes.fixer import fixed_copy, restore_optimizer
+    from placement_audit.fixes.fixer import fixed_copy
+    from placement_audit.fixes.model_files import restore_optimizer
+    from placement_audit.fixes.shipping import fixed_and_saved
     from placement_audit.rewrites.proposal import Situation
 
     resolved = _resolved(target)
@@ -169,16 +171,12 @@ def fix(
             f"fix needs a Keras model or the path of a .keras or .h5 file, not a {type(original).__name__}: "
             "for anything else, `audit` gives advice."
         )
-    if save_as is not None:
-        from placement_audit.fixes.shipping import fixed_and_saved
-
-        source = None if original is model else Path(model)
-        return fixed_and_saved(original, inputs, batch_size, resolved, allow_changes, Path(save_as), source)
     step = step or ("train" if adapter_for(original).is_compiled(original) else "predict")
 
     def reaudit(candidate: Any) -> Report:
         return audit(candidate, *inputs, batch_size=batch_size, target=resolved, step=step)
 
-    return fixed_copy(
-        Situation(original, inputs, batch_size, step, resolved, reaudit, enabled() is not None), allow_changes
-    )
+    case = Situation(original, inputs, batch_size, step, resolved, reaudit, enabled() is not None)
+    if save_as is None:
+        return fixed_copy(case, allow_changes)
+    return fixed_and_saved(case, allow_changes, Path(save_as), None if original is model else Path(model))

@@ -24,7 +24,7 @@ from placement_audit.cli.output import (
     write,
     write_lines,
 )
-from placement_audit.fixes.fixer import check_destination
+from placement_audit.fixes.model_files import check_destination
 from placement_audit.graph.trace import Step
 from placement_audit.measure.compare import checked_batch_sizes
 from placement_audit.measure.compare import result as views

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from placement_audit import errors
-from placement_audit.compat import objects, references
+from placement_audit.compat import objects, references, tensorflow
 from placement_audit.compat.devices import without_grappler
 from placement_audit.compat.frames import owner_of
 from placement_audit.compat.graph_building import without_needless_work
@@ -24,54 +25,19 @@ from placement_audit.compat.layers import descendants
 from placement_audit.compat.objects import Trackable
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
-from placement_audit.compat.types import Model, is_a
+from placement_audit.compat.types import Model, is_a, is_stock
 from placement_audit.compat.variables import storage, variables_of
 from placement_audit.errors import AuditError
+from placement_audit.rewrites import saved
 from placement_audit.rewrites.copy import copy_model, resources
-from placement_audit.rewrites.editor import _spread, as_tensors, on_cpu
+from placement_audit.rewrites.editor import as_tensors, on_cpu, scattered
 from placement_audit.rewrites.proposal import Situation
+from placement_audit.support.numerics import as_real
 from placement_audit.tracing.inputs import sample_batch
-from placement_audit.tracing.lazy_variables import optimizer_on
+from placement_audit.tracing.isolation import Snapshot, restoring_state
+from placement_audit.tracing.lazy_variables import optimizer_name, optimizer_on
 from placement_audit.tracing.repeated_updates import updates_copied
 from placement_audit.tracing.specs import pack
-
-
-@contextlib.contextmanager
-def sparing_globals(model: Model) -> Iterator[None]:
-    """A copy's `train_step` is the original's code, so it updates the same global objects. Metrics can be put back."""
-    metrics = []
-    for name, item in _used_in_training(type(model)):
-        if is_a(item, "Metric"):
-            metrics.append(item)
-        elif isinstance(item, Trackable):
-            raise AuditError(f"its train_step uses the global `{name}`, which training a copy could change")
-    values = [(variable, variable.numpy()) for metric in metrics for variable in metric.variables]
-    try:
-        yield
-    finally:
-        for variable, value in values:
-            variable.assign(value)
-
-
-def _used_in_training(cls: Any) -> Iterator[tuple[str, Any]]:
-    """The globals and closure variables of `train_step`, and of the user's methods and functions that it names."""
-    pending, seen = [cls.train_step], set()
-    while pending:
-        candidate = pending.pop()
-        candidate = candidate.python_function if isinstance(candidate, Function) else candidate
-        function = inspect.unwrap(candidate) if inspect.isroutine(candidate) else None
-        if not isinstance(function, FunctionType) or function in seen:
-            continue
-        seen.add(function)
-        if owner_of(function.__code__.co_filename) == "framework":
-            continue
-        for name, item in references.outside_values(function).items():
-            pending.append(item)
-            if not isinstance(item, Function):
-                yield name, item
-        attributes = references.names_in(function)
-        pending += [vars(base)[name] for base in cls.__mro__ for name in attributes & vars(base).keys()]
-
 
 STEPS = 4  # under momentum, dense and sparse updates agree after one step and part later
 EXTREMES = (0.0, 100.0, -100.0)
@@ -98,53 +64,58 @@ class Measurement:
     trainable: list[bool]
     unfrozen: list[bool]  # which weights train after `model.trainable = True`
     evaluation: dict[str, Array] | None  # what `evaluate` gives; None if it raises, or is random
-    # Measures again with the weights moved by a rounding error, to show what rounding alone can do.
-    with_jitter: Callable[[], Measurement] | None = None
+
+    def move(self, position: int) -> Array:
+        """How training changed a weight."""
+        return as_real(self.end[position]) - as_real(self.start[position])
 
 
-class ModelRunner:
-    """Measures models on the same data: the first rows of the audited batch."""
+class CpuRun:
+    """The numbers of a case's model, on `batch` or else on the first rows of the audited one."""
 
-    def __init__(self, case: Situation) -> None:
-        self.target = case.target
-        self.trains = case.step == "train"
-        batch = sample_batch(case.model, case.inputs, case.batch_size)
-        self.batch = batch if _needs_whole_batch(case.model) else _map_arrays(lambda part: part[:MAX_ROWS], batch)
+    def __init__(self, case: Situation, batch: tuple[Any, ...] | None = None) -> None:
+        self.model, self._target, self._trains = case.model, case.target, case.step == "train"
+        self.batch = batch or _first_rows(case)
         dtypes = {getattr(layer, "compute_dtype", None) for layer in descendants(case.model)}
         self.epsilon = 2.0**-7 if "bfloat16" in dtypes else 2.0**-10 if "float16" in dtypes else 2.0**-23
+        # Tracing takes most of the time, so a copy is used again if all that training changes in it can be put back.
+        self._reusable: tuple[Any, Any, list[tuple[Any, Array]]] | None = None
+        self.exact = self._measure(jitter=False)
 
-    def measure(self, model: Model) -> Measurement:
-        run = self._prepared(model)
-        return dataclasses.replace(run(False), with_jitter=functools.partial(run, True))
+    @functools.cached_property
+    def jittered(self) -> Measurement:
+        """With the weights moved by a rounding error, to show what rounding alone can do. Adam, for one, turns a
+        gradient that is pure rounding noise into a step of full size."""
+        return self._measure(jitter=True)
 
-    def _prepared(self, model: Model) -> Callable[[bool], Measurement]:
-        """A function that measures a copy. Tracing takes most of the time, so where it can, it reuses one copy."""
-        state: list[tuple[Any, Array]] = []
-        kept: list[Any] = []
+    def outputs_before_and_after_loading(self) -> tuple[list[Array], list[Array]]:
+        """Both from eager calls. Loading draws initial weights, so the seeds are put back."""
+        copy, x = copy_model(self.model, on_cpu=True), as_tensors(self.batch[0])
+        with tempfile.TemporaryDirectory() as folder, restoring_state(), on_cpu(copy), _sparing_globals(self.model):
+            path = Path(folder, "model.keras")
+            copy.save(str(path))
+            loaded = load_back(copy, path)
+            with on_cpu(loaded):
+                return [y.numpy() for y in _outputs(copy, x)], [y.numpy() for y in _outputs(loaded, x)]
 
-        def run(jitter: bool) -> Measurement:
-            copy, respond = kept or (copy_model(model, on_cpu=True), None)
-            with on_cpu(copy), sparing_globals(model), without_needless_work(), updates_copied(), without_grappler():
-                for variable, value in state:
-                    variable.assign(value)
-                if not kept:
-                    variables = self._build_optimizer(copy)
-                    # A VAE or a GAN may have `train_step` alone.
-                    if adapter_for(copy).has_call(copy) or not self.trains:
-                        respond = self._responder(copy, variables_of(copy), original=model)
-                    state.extend((variable, variable.numpy()) for variable in variables)
-                    kept.extend((copy, respond) if variables else ())
-                if jitter:
-                    _jitter(copy.trainable_variables, self.epsilon)
-                return self._run(copy, respond, evaluates=not jitter)
-
-        return run
+    def _measure(self, *, jitter: bool) -> Measurement:
+        copy, respond, state = self._reusable or (copy_model(self.model, on_cpu=True), None, [])
+        with on_cpu(copy), _sparing_globals(self.model), without_needless_work(), updates_copied(), without_grappler():
+            for variable, value in state:
+                variable.assign(value)
+            if not state:
+                variables = self._build_optimizer(copy) if self._trains else []
+                if adapter_for(copy).has_call(copy) or not self._trains:  # a VAE or a GAN may have `train_step` alone
+                    respond = self._responder(copy)
+                state = [(variable, variable.numpy()) for variable in variables]
+                self._reusable = (copy, respond, state) if state else None
+            if jitter:
+                _jitter(copy.trainable_variables, self.epsilon)
+            return self._run(copy, respond, evaluates=not jitter)
 
     def _build_optimizer(self, copy: Any) -> list[Any]:
         """Give the copy the target's optimizer. Returns every variable that training changes, where known."""
-        if not self.trains:
-            return []
-        optimizer: Any = optimizer_on(copy, self.target)
+        optimizer: Any = optimizer_on(copy, self._target)
         if optimizer is not copy.optimizer:
             objects.amend_compilation(copy, optimizer=optimizer)
         keras = adapter_for(copy)
@@ -157,10 +128,10 @@ class ModelRunner:
     def _run(self, copy: Model, respond: Any, *, evaluates: bool) -> Measurement:
         weights = variables_of(copy)
         responses = {None: respond(self.batch[0]), **self._at_extremes(respond)} if respond else {}
-        evaluation = self._evaluation(copy) if self.trains and responses and evaluates else None
+        evaluation = self._evaluation(copy) if self._trains and responses and evaluates else None
         start = [weight.numpy() for weight in weights]
         for x in _varied(self.batch[0]):
-            if self.trains:
+            if self._trains:
                 _train_step(copy, x, *self.batch[1:])
             else:
                 _descend(weights, respond(x).weight_gradients)
@@ -179,27 +150,24 @@ class ModelRunner:
             return None
         return runs[0] if np.array_equal(runs[0].get("loss"), runs[1].get("loss")) else None  # type: ignore[arg-type]
 
-    def _responder(self, model: Model, weights: list[Any], original: Model) -> Any:
-        variables = [storage(weight) for weight in weights]
+    def _responder(self, model: Model) -> Any:
+        variables = [storage(weight) for weight in variables_of(model)]
 
         def respond(x: Any) -> Any:
             inputs = [part for part in tf.nest.flatten(x) if _is_float_tensor(part)]
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
-                outputs = tf.nest.flatten(model(x, training=False), expand_composites=True)
-                outputs = [part for part in outputs if tf.is_tensor(part)]
+                outputs = _outputs(model, x)
                 # Unequal weights: the plain sum of a softmax or of a normalised vector has no gradient.
-                terms = [
-                    tf.reduce_sum(tf.cast(y, tf.float32) * _spread(tf.shape(y)))
-                    for y in filter(_is_float_tensor, outputs)
-                ]
+                floats = filter(_is_float_tensor, outputs)
+                terms = [tf.reduce_sum(tf.cast(y, tf.float32) * scattered(tf.shape(y))) for y in floats]
                 total = sum(terms, tf.constant(0.0))
             sources = [variable for variable in variables if variable.dtype.is_floating]
             found = dict(zip(map(id, sources + inputs), tape.gradient(total, sources + inputs), strict=True))
             return outputs, *([_dense(found.get(id(s)), s) for s in group] for group in (variables, inputs))
 
         traced = tf.function(respond)
-        shared = set(map(id, resources(original)))
+        shared = set(map(id, resources(self.model)))
         captured = traced.get_concrete_function(as_tensors(self.batch[0])).captured_inputs
         if any(id(handle) in shared for handle in captured):
             raise AuditError("a copy of the model still uses the original's state, through a global or a saved graph")
@@ -213,6 +181,26 @@ class ModelRunner:
                 with contextlib.suppress(tf.errors.InvalidArgumentError):  # such floats are ids, and out of range
                     responses[value] = respond(_map_arrays(lambda part, value=value: _filled(part, value), x))
         return responses
+
+
+def loads_uncompiled(model: Model) -> bool:
+    """Keras 2.13 and 2.14 cannot load a legacy optimizer from a .keras file, whoever saved it."""
+    is_legacy = (optimizer_name(getattr(model, "optimizer", None)) or "").startswith("legacy.")
+    return is_legacy and tensorflow.legacy_optimizers_fail_to_load()
+
+
+def load_back(model: Model, path: Path) -> Any:
+    """The classes and code in the file are those of a model that is already in this process."""
+    keras, reachable = adapter_for(model).api, Snapshot()
+    reachable.add(model)
+    layers = [saved.real_class(layer) for layer in descendants(model)]
+    code = [*reachable.users_code(), *(cls for cls in layers if not is_stock(cls))]
+    own = {keras.utils.get_registered_name(each): each for each in code}
+    return keras.models.load_model(str(path), custom_objects=own, safe_mode=False, compile=not loads_uncompiled(model))
+
+
+def _outputs(model: Model, x: Any) -> list[Any]:
+    return [y for y in tf.nest.flatten(model(x, training=False), expand_composites=True) if tf.is_tensor(y)]
 
 
 def _which_train(model: Model, weights: list[Any]) -> list[bool]:
@@ -268,11 +256,13 @@ def _filled(part: Array, value: float) -> Array:
     return np.full_like(part, value) if part.dtype.kind == "f" else part
 
 
-def _needs_whole_batch(model: Model) -> bool:
-    if any(getattr(layer, "stateful", False) for layer in descendants(model)):
-        return True
-    inputs = getattr(model, "inputs", None) or ()
-    return not inputs or any(part.shape[0] is not None for part in inputs)
+def _first_rows(case: Situation) -> Any:
+    """The whole batch, if the model may need one of that size."""
+    batch = sample_batch(case.model, case.inputs, case.batch_size)
+    inputs = getattr(case.model, "inputs", None) or ()
+    is_stateful = any(getattr(layer, "stateful", False) for layer in descendants(case.model))
+    takes_any_size = inputs and not is_stateful and all(part.shape[0] is None for part in inputs)
+    return _map_arrays(lambda part: part[:MAX_ROWS], batch) if takes_any_size else batch
 
 
 def _map_arrays(function: Any, structure: Any) -> Any:
@@ -303,3 +293,40 @@ def _descend(weights: list[Any], gradients: list[Array]) -> None:
     for weight, gradient in zip(weights, gradients, strict=True):
         if gradient.any():
             weight.assign((weight.numpy() - _DESCENT_RATE / largest * gradient).astype(weight.numpy().dtype))
+
+
+@contextlib.contextmanager
+def _sparing_globals(model: Model) -> Iterator[None]:
+    """A copy's `train_step` is the original's code, so it updates the same global objects. Metrics can be put back."""
+    metrics = []
+    for name, item in _used_in_training(type(model)):
+        if is_a(item, "Metric"):
+            metrics.append(item)
+        elif isinstance(item, Trackable):
+            raise AuditError(f"its train_step uses the global `{name}`, which training a copy could change")
+    values = [(variable, variable.numpy()) for metric in metrics for variable in metric.variables]
+    try:
+        yield
+    finally:
+        for variable, value in values:
+            variable.assign(value)
+
+
+def _used_in_training(cls: Any) -> Iterator[tuple[str, Any]]:
+    """The globals and closure variables of `train_step`, and of the user's methods and functions that it names."""
+    pending, seen = [cls.train_step], set()
+    while pending:
+        candidate = pending.pop()
+        candidate = candidate.python_function if isinstance(candidate, Function) else candidate
+        function = inspect.unwrap(candidate) if inspect.isroutine(candidate) else None
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        seen.add(function)
+        if owner_of(function.__code__.co_filename) == "framework":
+            continue
+        for name, item in references.outside_values(function).items():
+            pending.append(item)
+            if not isinstance(item, Function):
+                yield name, item
+        attributes = references.names_in(function)
+        pending += [vars(base)[name] for base in cls.__mro__ for name in attributes & vars(base).keys()]

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import linecache
 from dataclasses import replace
-from typing import Any
 
 from placement_audit.codes import Cause
 from placement_audit.compat import devices
 from placement_audit.compat.tensorflow import tf
-from placement_audit.errors import AuditError
-from placement_audit.fixes import line_edits
 from placement_audit.fixes.eager_edits import EagerCode, Edit, edit_for
-from placement_audit.fixes.verifier import remains
+from placement_audit.fixes.line_edits import line_at, where, with_arguments
 from placement_audit.graph.trace import Trace
 from placement_audit.predict import pipeline
 from placement_audit.predict.rules.context import listed, subject
 from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Rank, Report, Suggestion
-from placement_audit.rewrites.proposal import comment
+from placement_audit.rewrites.proposal import remains
 from placement_audit.support import phrases
 from placement_audit.support.iterables import unique
 from placement_audit.targets import Target
-from placement_audit.tracing import trace
 from placement_audit.transforms.gate import as_rewritten, enabled
 from placement_audit.transforms.selection import is_metal
 
@@ -60,26 +55,16 @@ def advise(report: Report, traced: Trace, target: Target, code: EagerCode | None
 
 def _edit(traced: Trace, target: Target, code: EagerCode | None, line: str) -> Edit | None:
     """`line` comes with each edit: in a graph, the plugin's pass may drop a ReLU that it left alone eagerly."""
-
-    def can_trace(function: Any, arguments: list[Any]) -> bool:
-        try:
-            trace(tf.function(function), arguments, target=target)
-        except AuditError:
-            return False
-        return True
-
     if traced.value_read_at:
         return None
     if tf.config.functions_run_eagerly():
         switch = "import tensorflow as tf\ntf.config.run_functions_eagerly(False)  # where it is now True"
         return Edit(f"{line}\n{switch}".lstrip())
     if code is not None:
-        return edit_for(code, line, can_trace)
-    path, number = phrases.split_source(traced.compile_source or "")
-    written = linecache.getline(path, number or 0).strip()
-    if edited := line_edits.with_arguments(written, "compile", {"run_eagerly": "False"}, ("compile",)):
-        where = comment(f"in place of {phrases.place(traced.compile_source or '')}")
-        return Edit("\n".join(filter(None, (where, line, edited))))
+        return edit_for(code, line, target)
+    source = traced.compile_source or ""
+    if edited := with_arguments(line_at(source), "compile", {"run_eagerly": "False"}, ["compile"]):
+        return Edit("\n".join(filter(None, (where("in place of", source), line, edited))))
     return Edit(f"{line}\nmodel.run_eagerly = False  # right after compile".lstrip())
 
 

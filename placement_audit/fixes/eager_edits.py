@@ -9,10 +9,11 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
+import itertools
 import linecache
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,9 +25,13 @@ from placement_audit.compat.layers import descendants
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
 from placement_audit.compat.types import KERAS_PACKAGES, Layer, is_a
-from placement_audit.rewrites.proposal import comment
+from placement_audit.errors import AuditError
+from placement_audit.fixes.line_edits import where
 from placement_audit.rewrites.recurrent import has_masks
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
+from placement_audit.targets import Target
+from placement_audit.tracing import trace
 
 _LOOPS = (ast.For, ast.While)
 _SCOPES = (ast.Module, ast.FunctionDef, ast.ClassDef)
@@ -97,20 +102,20 @@ def places_now() -> list[Place]:
     return places
 
 
-def edit_for(code: EagerCode, preamble: str, can_trace: Callable[[Any, list[Any]], bool]) -> Edit | None:
-    """`preamble` goes before the new function. `can_trace` is given that function and its arguments."""
-    if code.places and code.gradient_lines and (whole := _whole_step(code, preamble, can_trace)):
+def edit_for(code: EagerCode, preamble: str, target: Target) -> Edit | None:
+    """`preamble` goes before the new function."""
+    if code.places and code.gradient_lines and (whole := _whole_step(code, preamble, target)):
         return Edit(whole)
     calls = [_compiled_call(*call, code.places, preamble) for call in code.models]
     return Edit("\n\n".join(filter(None, calls)), is_whole=False) if calls and all(calls) else None
 
 
-def _whole_step(code: EagerCode, preamble: str, can_trace: Callable[[Any, list[Any]], bool]) -> str | None:
+def _whole_step(code: EagerCode, preamble: str, target: Target) -> str | None:
     place = code.places[0]
     scope, *chain = place.around()
     in_a_loop = any(isinstance(each, _LOOPS) for each in chain)
     if not isinstance(scope, ast.FunctionDef) or in_a_loop:
-        return _extracted(code, preamble, can_trace) if chain else None
+        return _extracted(code, preamble, target) if chain else None
     names = [argument.arg for argument in scope.args.args]
     arguments = [place.names.get(name) for name in names]
     used = {each.id for each in ast.walk(scope) if isinstance(each, ast.Name)}
@@ -118,24 +123,22 @@ def _whole_step(code: EagerCode, preamble: str, can_trace: Callable[[Any, list[A
         return None
     if scope.decorator_list or not _is_tensor_code(scope.body, place, set(names), set()):
         return None
-    if not can_trace(_defined(_text(place.file, scope, scope), scope.name, place), arguments):
+    if not _can_trace(_text(place.file, scope, scope), scope.name, place, arguments, target):
         return None
-    imports = _imports(place, preamble) if scope.col_offset == 0 else ""
-    at_top = "" if scope.col_offset == 0 else _block("before", place.file, _top(place), _imports(place, preamble))
-    return "\n\n".join(filter(None, (at_top, _block("before", place.file, scope, f"{imports}\n@tf.function".lstrip()))))
+    imports = _imports(place, preamble)
+    if scope.col_offset == 0 or not imports:
+        return _block("before", place.file, scope, f"{imports}\n@tf.function".lstrip())
+    outermost = next(each for each in _statements_in(_parsed(place.file)) if _holds(each, place.line))
+    at_top = _block("before", place.file, outermost, imports)
+    return f"{at_top}\n\n{_block('before', place.file, scope, '@tf.function')}"
 
 
-def _extracted(code: EagerCode, preamble: str, can_trace: Callable[[Any, list[Any]], bool]) -> str | None:
+def _extracted(code: EagerCode, preamble: str, target: Target) -> str | None:
     """A new function of the statements from the tape to the update. The tensors that they read are its arguments."""
     place = code.places[0]
     scope, *chain = place.around()
-    lines = [line for file, line in map(phrases.split_source, code.gradient_lines) if file == _path(place) and line]
-    siblings = _statements_in(chain[-2] if len(chain) > 1 else scope)
-    last = max((each for each in siblings if any(_holds(each, line) for line in lines)), key=_first_line, default=None)
-    moved = [each for each in siblings if last and _first_line(chain[-1]) <= each.lineno <= last.lineno]
-    if not moved or any(isinstance(node, ast.Return) for each in moved for node in ast.walk(each)):
-        return None
-    if not _is_one_block(chain[-2] if len(chain) > 1 else scope, moved):
+    moved = _statements_of_step(code, chain[-2] if len(chain) > 1 else scope, chain[-1])
+    if not moved or any(isinstance(node, ast.Return) for node in _walk(moved)):
         return None
     read = _read_first(moved)
     parameters = [name for name in read if _is_data(place.names.get(name))]
@@ -145,15 +148,29 @@ def _extracted(code: EagerCode, preamble: str, can_trace: Callable[[Any, list[An
         return None
     if not _is_tensor_code(moved, place, set(parameters), set()):
         return None
-    name = next(name for name in ("train_step", "train_step_2", "compiled_step") if name not in _mentioned(place.file))
+    candidates = itertools.chain(["train_step"], (f"train_step_{number}" for number in itertools.count(2)))
+    name = next(name for name in candidates if name not in _mentioned(place.file))
     results = ", ".join(_needed_later(moved, scope, parameters))  # a tape among them fails the trace
     body = textwrap.indent(_text(place.file, moved[0], moved[-1]) + (f"\nreturn {results}" if results else ""), "    ")
     call = f"{name}({', '.join(parameters)})"
-    if not can_trace(_defined(f"def {call}:\n{body}", name, place), [place.names[each] for each in parameters]):
+    if not _can_trace(f"def {call}:\n{body}", name, place, [place.names[each] for each in parameters], target):
         return None
     definition = f"{_imports(place, preamble)}\n\n\n@tf.function\ndef {call}:\n{body}".lstrip()
     use = _block("in place of", place.file, moved[0], f"{results} = {call}" if results else call, moved[-1].end_lineno)
     return f"{_block('before', place.file, home or moved[0], definition)}\n\n\n{use}"
+
+
+def _statements_of_step(code: EagerCode, parent: ast.AST, first: ast.stmt) -> list[Any]:
+    """From `first` to the last in its block that uses a tape or an optimizer."""
+    blocks = (getattr(parent, name, []) for name in ("body", "orelse", "finalbody"))
+    block = next((block for block in blocks if first in block), [])
+    users = [each for each in _statements_in(parent) if _uses_gradients(code, each)]
+    return block[block.index(first) : block.index(users[-1]) + 1] if users and users[-1] in block else []
+
+
+def _uses_gradients(code: EagerCode, statement: Any) -> bool:
+    lines = range(_first_line(statement), statement.end_lineno + 1)
+    return any(location(code.places[0].file, line) in code.gradient_lines for line in lines)
 
 
 def _compiled_call(model: Any, inputs: Sequence[Any] | None, places: Sequence[Place], preamble: str) -> str | None:
@@ -170,7 +187,7 @@ def _compiled_call(model: Any, inputs: Sequence[Any] | None, places: Sequence[Pl
     zeros = ", ".join(f'tf.zeros({tuple(spec.shape)}, "{spec.dtype.name}")' for spec in inputs or ())
     for place, statement, name in _assignments_of(model, places):
         lines = (
-            comment(f"after {phrases.place(location(place.file, statement.end_lineno or 0))}"),
+            where("after", location(place.file, statement.end_lineno or 0)),
             _imports(place, preamble),
             f"{name}({zeros})  # makes its weights, which must come first" * needs_building,
             f"{name}.call = tf.function({name}.call, reduce_retracing=True)",
@@ -198,19 +215,18 @@ def _assignments_of(model: Layer, places: Sequence[Place]) -> Iterator[tuple[Pla
 
 def _is_tensor_code(statements: Sequence[ast.stmt], place: Place, given: set[str], seen: set[Any]) -> bool:
     """Whether running these once, to trace them, loses nothing. `given` are the names that are passed in each call."""
-    local = given | _stored(statements)
-    nodes = [node for statement in statements for node in ast.walk(statement)]
+    own, nodes = _stored(statements), _walk(statements)
     if any(isinstance(node, ast.stmt) and not isinstance(node, _PLAIN_STATEMENTS) for node in nodes):
         return False
     if any(isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store) for node in nodes):
         return False
-    known = {name: value for name, value in place.names.items() if name not in _stored(statements)}
-    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    known = {name: value for name, value in place.names.items() if name not in own}
+    inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
     for node in nodes:
-        if isinstance(node, ast.Call) and not _is_pure(node.func, known, _stored(statements), seen):
+        if isinstance(node, ast.Call) and not _is_pure(node.func, known, own, seen):
             return False
-        is_outside = isinstance(node, ast.Attribute) or (isinstance(node, ast.Name) and node.id not in local)
-        if is_outside and id(node) not in inner and _may_change(node, _value_of(node, known), place.file):
+        is_outside = isinstance(node, ast.Attribute) or (isinstance(node, ast.Name) and node.id not in own | given)
+        if is_outside and node not in inner and _may_change(node, _value_of(node, known), place.file):
             return False
     return True
 
@@ -272,9 +288,9 @@ def _retraces(argument: object) -> bool:
     )
 
 
-def _read_first(statements: Sequence[ast.stmt]) -> list[str]:
+def _read_first(statements: Sequence[ast.stmt]) -> tuple[str, ...]:
     """The names whose values come from outside the statements."""
-    nodes = [node for statement in statements for node in ast.walk(statement)]
+    nodes = _walk(statements)
     first_store: dict[str, tuple[int, int]] = {}
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.withitem | ast.For | ast.comprehension):
@@ -282,40 +298,34 @@ def _read_first(statements: Sequence[ast.stmt]) -> list[str]:
             end = (0, 0) if isinstance(node, ast.comprehension) else (last.end_lineno, last.end_col_offset)
             for name in _stored([node.target] if isinstance(node, ast.For) else [node]):
                 first_store[name] = min(first_store.get(name, end), end)
-    updated = {id(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
-    reads = (n for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Load) or id(n) in updated))
+    updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
+    reads = (n for n in nodes if isinstance(n, ast.Name) and (isinstance(n.ctx, ast.Load) or n in updated))
     ordered = sorted((node.lineno, node.col_offset, node.id) for node in reads)
-    return list(
-        dict.fromkeys(name for *at, name in ordered if name not in first_store or tuple(at) < first_store[name])
-    )
+    return unique(name for *at, name in ordered if name not in first_store or tuple(at) < first_store[name])
 
 
 def _needed_later(moved: Sequence[ast.stmt], scope: ast.AST, parameters: Sequence[str]) -> list[str]:
-    inside = {id(node) for statement in moved for node in ast.walk(statement)}
-    tapes = _stored(node for statement in moved for node in ast.walk(statement) if isinstance(node, ast.withitem))
-    outside = [node for node in ast.walk(scope) if isinstance(node, ast.Name) and id(node) not in inside]
+    inside = set(_walk(moved))
+    tapes = _stored(node for node in inside if isinstance(node, ast.withitem))
+    outside = [node for node in ast.walk(scope) if isinstance(node, ast.Name) and node not in inside]
     return sorted((_stored(moved) - (tapes & _stored(outside))) & {*(node.id for node in outside), *parameters})
 
 
 def _stored(nodes: Iterable[ast.AST]) -> set[str]:
-    names = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    return {node.id for node in _walk(nodes) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 def _times_stored(file: str) -> Counter[str]:
     """By name of a variable or attribute. An assignment in a loop, or by `+=`, counts twice."""
     tree = _parsed(file)
     repeated = [node for node in ast.walk(tree) if isinstance(node, (*_LOOPS, ast.AugAssign))]
-    targets = (node for root in (tree, *repeated) for node in ast.walk(root))
-    stores = (
-        node for node in targets if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
-    )
+    names = (node for node in _walk([tree, *repeated]) if isinstance(node, ast.Name | ast.Attribute))
+    stores = (node for node in names if isinstance(node.ctx, ast.Store))
     return Counter(node.id if isinstance(node, ast.Name) else node.attr for node in stores)
 
 
 def _mentioned(file: str) -> set[str]:
-    nodes = list(ast.walk(_parsed(file)))
-    return {getattr(node, "id", "") for node in nodes} | {getattr(node, "name", "") for node in nodes}
+    return {getattr(node, field, "") for node in ast.walk(_parsed(file)) for field in ("id", "name")}
 
 
 def _statements_in(node: ast.AST) -> list[Any]:
@@ -329,9 +339,8 @@ def _own_statements(scope: ast.AST) -> Iterator[ast.stmt]:
         yield from () if isinstance(statement, _SCOPES) else _own_statements(statement)
 
 
-def _is_one_block(parent: ast.AST, statements: Sequence[ast.stmt]) -> bool:
-    blocks = (getattr(parent, name, ()) for name in ("body", "orelse", "finalbody"))
-    return any(statements[0] in block and statements[-1] in block for block in blocks)
+def _walk(roots: Iterable[ast.AST]) -> list[ast.AST]:
+    return [node for root in roots for node in ast.walk(root)]
 
 
 def _holds(statement: Any, line: int) -> bool:
@@ -342,24 +351,22 @@ def _first_line(statement: Any) -> int:
     return int(min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ()))))
 
 
-def _top(place: Place) -> Any:
-    return next(each for each in _statements_in(_parsed(place.file)) if _holds(each, place.line))
-
-
-def _path(place: Place) -> str:
-    return phrases.split_source(location(place.file, 1))[0]
-
-
 def _text(file: str, first: ast.stmt, last: ast.stmt) -> str:
-    return textwrap.dedent("".join(linecache.getlines(file)[first.lineno - 1 : last.end_lineno])).rstrip()
+    """Without the first one's indentation, which a comment or a bracket's content need not have."""
+    lines = linecache.getlines(file)[first.lineno - 1 : last.end_lineno]
+    return "".join(line.removeprefix(lines[0][: first.col_offset]) for line in lines).rstrip()
 
 
-def _defined(source: str, name: str, place: Place) -> Any:
-    """The function, with the frame's names as its globals. AutoGraph reads its source from `linecache`."""
+def _can_trace(source: str, name: str, place: Place, arguments: list[Any], target: Target) -> bool:
+    """The function gets the frame's names as its globals. AutoGraph reads its source from `linecache`."""
     file, names = f"<the new {name}>", dict(place.names)
     linecache.cache[file] = len(source), None, f"{source}\n".splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), names)
-    return names[name]
+    try:
+        exec(compile(source, file, "exec"), names)
+        trace(tf.function(names[name]), arguments, target=target)
+    except (AuditError, NameError, SyntaxError):  # the last two, for code that means something only where it stands
+        return False
+    return True
 
 
 def _imports(place: Place, preamble: str) -> str:
@@ -368,8 +375,7 @@ def _imports(place: Place, preamble: str) -> str:
 
 def _block(relation: str, file: str, statement: Any, code: str, last: int | None = None) -> str:
     until = f"-{last}" if last and last != statement.lineno else ""
-    where = phrases.place(location(file, _first_line(statement)))
-    return f"{comment(f'{relation} {where}{until}')}\n{code}" if code else ""
+    return f"{where(relation, location(file, _first_line(statement)), until)}\n{code}"
 
 
 def _parsed(file: str) -> ast.Module:

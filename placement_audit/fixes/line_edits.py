@@ -16,7 +16,7 @@ from placement_audit.rewrites.proposal import Situation, involves_float64
 from placement_audit.support import phrases
 from placement_audit.targets import defects
 
-_SCORES = {"return_attention_scores": "True"}
+_SCORES = "return_attention_scores"
 _WRAPPERS = ("Bidirectional", "TimeDistributed")
 _Edit = Callable[[str, str], str | None]  # takes a line and the layer's class; None if the line does not show the call
 
@@ -38,9 +38,8 @@ def propose(report: Report, finding: Finding, case: Situation) -> Iterator[Sugge
 
 def on_the_users_line(report: Report, finding: Finding, suggestion: Suggestion) -> Suggestion:
     """A defect's fix that is one argument of a layer, shown on the user's line in place of an example."""
-    if finding.cause is None or finding.cause.kind != "defect":
-        return suggestion
-    fix = next((fix for fix in defects.by_name(finding.cause.details[0]).fixes if fix.name == suggestion.id), None)
+    fixes = defects.by_name(defect).fixes if (defect := proposal.defect_of(finding)) else ()
+    fix = next((fix for fix in fixes if fix.name == suggestion.id), None)
     code = fix and _edited_lines(report, finding, _passing(fix.arguments, fix.layer_classes))
     return dataclasses.replace(suggestion, snippet=code) if code else suggestion
 
@@ -63,7 +62,8 @@ def _recurrent(report: Report, finding: Finding, case: Situation) -> Iterator[Su
     arguments = {name: proposal.literal(value) for name, value in first.items()}
     code = arguments and _edited_lines(report, finding, _passing(arguments, ("LSTM", "GRU")))
     if code and all(other == first for other in rest):
-        yield Suggestion(f"pass {_written(arguments)}, which brings the fused kernel back", code, id="fused-rnn")
+        written = ", ".join(f"{name}={value}" for name, value in arguments.items())
+        yield Suggestion(f"pass {written}, which brings the fused kernel back", code, id="fused-rnn")
 
 
 def _edited_lines(report: Report, finding: Finding, edit: _Edit) -> str | None:
@@ -73,13 +73,20 @@ def _edited_lines(report: Report, finding: Finding, edit: _Edit) -> str | None:
     for layer in map(records.get, finding.layers):
         if layer is None or layer.source is None:
             return None
-        path, number = phrases.split_source(layer.source)
-        line = lines.get(layer.source) or linecache.getline(path, number or 0).strip()
-        lines[layer.source] = edit(line, layer.kind)
+        lines[layer.source] = edit(lines.get(layer.source) or line_at(layer.source), layer.kind)
         if lines[layer.source] is None:
             return None
-    blocks = (f"{proposal.comment(f'in place of {phrases.place(source)}')}\n{line}" for source, line in lines.items())
-    return "\n".join(blocks) or None
+    return "\n".join(f"{where('in place of', source)}\n{line}" for source, line in lines.items()) or None
+
+
+def line_at(source: str) -> str:
+    path, number = phrases.split_source(source)
+    return linecache.getline(path, number or 0).strip()
+
+
+def where(relation: str, source: str, suffix: str = "") -> str:
+    """The comment that says where a snippet goes, such as "# before train.py:9"."""
+    return proposal.comment(f"{relation} {phrases.place(source)}{suffix}")
 
 
 def _passing(arguments: Mapping[str, str], takers: Collection[str]) -> _Edit:
@@ -111,10 +118,10 @@ def _wrapped(call: ast.Call) -> list[ast.expr]:
 
 def _asking_for_scores(line: str, class_name: str) -> str | None:
     found = [call for call in _calls(line) if isinstance(call.func, ast.Call) and _class_of(call.func) == class_name]
-    if len(found) != 1 or any(keyword.arg in _SCORES for keyword in found[0].keywords):
+    if len(found) != 1 or any(keyword.arg == _SCORES for keyword in found[0].keywords):
         return None
     end = found[0].end_col_offset or 0
-    return _with_keyword(_spliced(line, end, end, "[0]"), found[0], *next(iter(_SCORES.items())))
+    return _with_keyword(_spliced(line, end, end, "[0]"), found[0], _SCORES, "True")
 
 
 def _calls(line: str) -> list[ast.Call]:
@@ -139,7 +146,3 @@ def _with_keyword(line: str, call: ast.Call, name: str, value: str) -> str:
 def _spliced(line: str, start: int, end: int, text: str) -> str:
     """`ast` counts columns in bytes."""
     return (line.encode()[:start] + text.encode() + line.encode()[end:]).decode()
-
-
-def _written(arguments: Mapping[str, str]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in arguments.items())

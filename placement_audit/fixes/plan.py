@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from placement_audit import errors
 from placement_audit.codes import CODES, MAX_NEGLIGIBLE_SHARE, kind_of
-from placement_audit.fixes import line_edits, without_model_edits
-from placement_audit.fixes.verifier import Verification, Verifier
+from placement_audit.fixes import line_edits
 from placement_audit.predict.rules.cpu_work import ON_INPUTS_ALONE
 from placement_audit.report import advice, upgrades
 from placement_audit.report.model import Finding, Rank, Report, Suggestion
-from placement_audit.rewrites import compiling, embedding, ops, optimizer, precision, preprocessing, proposal, recurrent
-from placement_audit.rewrites.proposal import Proposal, Situation
-from placement_audit.transforms.selection import is_metal
+from placement_audit.rewrites import compiling, embedding, ops, optimizer, precision, preprocessing, recurrent
+from placement_audit.rewrites.equivalents import EQUIVALENTS, replacing
+from placement_audit.rewrites.proposal import Proposal, Situation, culprits, defect_of, involves_float64, literal
+from placement_audit.support.phrases import ADDED_LINE
+from placement_audit.targets import Target
+from placement_audit.targets.defects.fixes import REWRITE
+from placement_audit.transforms import selection
+
+if TYPE_CHECKING:
+    from placement_audit.fixes.verifier import Verification
+
+_EQUIVALENT_OPS = "equivalent-ops"  # the id of advice to write an op with others
 
 # By the id of their advice. Best first: what leaves the model as it is, then what keeps the work on the GPU.
 _PROPOSERS = {
@@ -22,26 +31,26 @@ _PROPOSERS = {
     "float32": precision.propose,
     "counterpart-optimizer": optimizer.propose_counterpart,
     "recurrent-layer": recurrent.propose,
-    without_model_edits.EQUIVALENT_OPS: ops.propose,
+    _EQUIVALENT_OPS: ops.propose,
     "embedding-update": embedding.propose,
     "embedding-fallback": embedding.propose_for_fallbacks,
     "other-optimizer": optimizer.propose_others,
 }
+_BY_CAUSE: dict[str | None, Suggestion] = {"mask": advice.PAD_ON_THE_RIGHT, "loss-scaling": advice.FULL_PRECISION}
 
 
 def suggest(report: Report, case: Situation, verify: bool = False) -> Report:
     """The report with suggestions on its findings, best first. Without `verify`, nothing is copied or traced."""
     faults: list[str] = []
     rewrites = proposals(report, case, faults)
-    line = None
     with errors.reported("Looking for rewrites of ops", faults):
-        line = without_model_edits.propose(report, case)
-    rewrites = sorted([*rewrites, *filter(None, [line])], key=_rank)
-    trials = _try_all(Verifier(case, report), rewrites) if verify and case.model is not None else None
+        rewrites += _the_line(report, case)
+    rewrites.sort(key=lambda rewrite: rewrite.rank)
+    trials = _try_all(report, case, rewrites) if verify and case.model is not None else None
     faster = [advice.FASTER_WITH_LINE] if not case.rewritten and advice.line_is_faster(report) else []
     findings = []
     for finding in report.findings:
-        offered, notes = (_unverified(finding, rewrites), []) if trials is None else _verified(report, finding, trials)
+        offered, notes = _unverified(finding, rewrites) if trials is None else _verified(report, finding, case, trials)
         with errors.reported("Looking for an edit of the line", faults):
             rank = Rank.OTHER if any(each.effect == "same" for each in offered) else Rank.EDIT  # after what was checked
             offered = [*(replace(each, rank=rank) for each in line_edits.propose(report, finding, case)), *offered]
@@ -49,52 +58,22 @@ def suggest(report: Report, case: Situation, verify: bool = False) -> Report:
         offered += [
             line_edits.on_the_users_line(report, finding, s) for s in finding.suggestions if s.id != advice.LINE
         ]
-        if _is_about_a_loop(finding) and not any(each.id == advice.LINE for each in offered):
+        is_about_a_loop = finding.code == "slow-recurrent" or kind_of(finding.cause) == "rnn-loop"
+        if is_about_a_loop and not any(each.id == advice.LINE for each in offered):
             offered += faster
         offered = [_unless_slower(finding, each, case) for each in (*offered, *_advice(report, finding, case, faults))]
         if all(each.rank == Rank.LAST for each in offered):
             offered += _without_a_fix(report, finding)
         suggestions = upgrades.usable_first(offered, case.target)
         findings.append(replace(finding, suggestions=tuple(suggestions), notes=(*finding.notes, *notes)))
-    for_step = [advice.FASTER_ON_CPU] * _cpu_is_fastest(report) + ([] if line else faster)
+    has_line = any(rewrite.id == advice.LINE for rewrite in rewrites)
+    for_step = [advice.FASTER_ON_CPU] * _cpu_is_fastest(report) + ([] if has_line else faster)
     return replace(
         report,
         findings=tuple(findings),
         advice=tuple(upgrades.usable_first(for_step, case.target)),
         unchecked=(*report.unchecked, *dict.fromkeys(faults)),
     )
-
-
-def _cpu_is_fastest(report: Report) -> bool:
-    """The rule for small workloads tells whether the CPU clearly beats the step as it is."""
-    on_cpu, with_line = report.seconds_on_cpu, report.seconds_with_rewrites
-    beats_line = on_cpu is None or with_line is None or on_cpu <= with_line
-    return beats_line and any(finding.code == "small-workload" for finding in report.findings)
-
-
-def _is_about_a_loop(finding: Finding) -> bool:
-    return finding.code == "slow-recurrent" or kind_of(finding.cause) == "rnn-loop"
-
-
-def _rank(rewrite: Proposal) -> Rank:
-    if rewrite.id == advice.LINE:
-        return Rank.LINE
-    is_edit = rewrite.is_plain and not rewrite.changes_training and not proposal.rebinds_model(rewrite.snippet)
-    return Rank.EDIT if is_edit else Rank.REWRITE
-
-
-def _unless_slower(finding: Finding, suggestion: Suggestion, case: Situation) -> Suggestion:
-    """Where the plan would rather leave an op on the CPU than replace it, replacing it in the model loses too."""
-    was_left = case.rewritten and is_metal(case.target) and finding.code == "cpu-fallback"
-    loses = (was_left or finding.left_by_rewrites) and suggestion.id == without_model_edits.EQUIVALENT_OPS
-    if not loses or suggestion.verified:  # a verified one was timed by its own audit
-        return suggestion
-    return _as_last(suggestion, "is not estimated to beat the fallback")
-
-
-def _as_last(suggestion: Suggestion, why: str) -> Suggestion:
-    detail = suggestion.detail if suggestion.rank == Rank.LAST else f"It {why}. {suggestion.detail}".strip()
-    return replace(suggestion, rank=Rank.LAST, detail=detail)
 
 
 def proposals(report: Report, case: Situation, faults: list[str]) -> list[Proposal]:
@@ -108,21 +87,59 @@ def proposals(report: Report, case: Situation, faults: list[str]) -> list[Propos
     return rewrites
 
 
-def _try_all(verifier: Verifier, rewrites: Sequence[Proposal]) -> list[Verification]:
+def _cpu_is_fastest(report: Report) -> bool:
+    """The rule for small workloads tells whether the CPU clearly beats the step as it is."""
+    on_cpu, with_line = report.seconds_on_cpu, report.seconds_with_rewrites
+    beats_line = on_cpu is None or with_line is None or on_cpu <= with_line
+    return beats_line and any(finding.code == "small-workload" for finding in report.findings)
+
+
+def _unless_slower(finding: Finding, suggestion: Suggestion, case: Situation) -> Suggestion:
+    """Where the plan would rather leave an op on the CPU than replace it, replacing it in the model loses too."""
+    was_left = case.rewritten and selection.is_metal(case.target) and finding.code == "cpu-fallback"
+    loses = (was_left or finding.left_by_rewrites) and suggestion.id == _EQUIVALENT_OPS
+    if not loses or suggestion.verified:  # a verified one was timed by its own audit
+        return suggestion
+    return _as_last(suggestion, "is not estimated to beat the fallback")
+
+
+def _as_last(suggestion: Suggestion, why: str) -> Suggestion:
+    detail = suggestion.detail if suggestion.rank == Rank.LAST else f"It {why}. {suggestion.detail}".strip()
+    return replace(suggestion, rank=Rank.LAST, detail=detail)
+
+
+def _unverified(finding: Finding, rewrites: Sequence[Proposal]) -> tuple[list[Suggestion], list[str]]:
+    """Of the last resorts, only the first other algorithm: which of them place is found by trying."""
+    own = [rewrite for rewrite in rewrites if finding in rewrite.findings]
+    others = [rewrite for rewrite in own if rewrite.last_resort and not rewrite.keeps_algorithm]
+    return [rewrite.unverified() for rewrite in own if not rewrite.last_resort or rewrite in others[:1]], []
+
+
+def _try_all(report: Report, case: Situation, rewrites: Sequence[Proposal]) -> list[Verification]:
+    from placement_audit.fixes.verifier import Verifier  # it imports the planner, which a plain audit does without
+
+    verifier = Verifier(case, report)
     trials: list[Verification] = []
     for rewrite in rewrites:
-        settled = [trial for trial in trials if trial.effect == "same" or trial.rewrite.title == rewrite.title]
-        if not rewrite.last_resort or not all(any(t.fixes(finding) for t in settled) for finding in rewrite.findings):
+        same = [trial for trial in trials if trial.effect == "same"]
+        if not rewrite.last_resort or not all(any(t.fixes(finding) for t in same) for finding in rewrite.findings):
             trials.append(verifier.attempt(rewrite))
     return trials
 
 
-def _unverified(finding: Finding, rewrites: Sequence[Proposal]) -> list[Suggestion]:
-    """Of the last resorts, only the first other algorithm: which of them place is found by trying."""
-    own = [rewrite for rewrite in rewrites if finding in rewrite.findings]
-    others = [rewrite for rewrite in own if rewrite.last_resort and not rewrite.keeps_algorithm]
-    chosen = [rewrite for rewrite in own if not rewrite.last_resort] + others[:1]
-    return [replace(each.unverified(), rank=Rank.OTHER if each.changes_training else _rank(each)) for each in chosen]
+def _verified(
+    report: Report, finding: Finding, case: Situation, trials: Sequence[Verification]
+) -> tuple[list[Suggestion], list[str]]:
+    """The trials that help the finding, and a note on each that does not."""
+    suggestions, notes = [], []
+    for trial in (trial for trial in trials if finding in trial.rewrite.findings):
+        rewrite = trial.rewrite
+        if trial.fixes(finding) or (not trial.rejection_reason and (rewrite.only_ops or rewrite.only_layers)):
+            ran = trial.applied is None or trial.applied & _rewrites_for(report, finding, case)
+            suggestions.append(_after_trial(report, finding, trial if ran else trial.uncompared()))
+        elif not rewrite.last_resort:
+            notes.append(f'tried "{rewrite.title}": {trial.rejection_reason or "the finding remains"}')
+    return sorted(suggestions, key=lambda each: (each.effect == "changes-training", not each.verified)), notes
 
 
 def _after_trial(report: Report, finding: Finding, trial: Verification) -> Suggestion:
@@ -132,21 +149,49 @@ def _after_trial(report: Report, finding: Finding, trial: Verification) -> Sugge
     if finding.consequence == "slow" and trial.report and advice.is_slower(trial.report.seconds, than=report):
         return _as_last(suggestion, "is estimated to make the step slower")
     keeps_numbers = suggestion.verified and suggestion.effect == "same"
-    return replace(suggestion, rank=_rank(trial.rewrite) if keeps_numbers else Rank.OTHER)
+    return replace(suggestion, rank=trial.rewrite.rank if keeps_numbers else Rank.OTHER)
 
 
-def _verified(report: Report, finding: Finding, trials: Sequence[Verification]) -> tuple[list[Suggestion], list[str]]:
-    own = [trial for trial in trials if finding in trial.rewrite.findings]
-    partial = [t for t in own if not t.rejection_reason and (t.rewrite.only_ops or t.rewrite.only_layers)]
-    suggestions = [_after_trial(report, finding, trial) for trial in own if trial.fixes(finding) or trial in partial]
-    suggestions.sort(key=lambda each: (each.effect == "changes-training", not each.verified))
-    offered = {suggestion.title for suggestion in suggestions}
-    notes = [
-        f'tried "{trial.rewrite.title}": {trial.rejection_reason or "the finding remains"}'
-        for trial in own
-        if trial.rewrite.title not in offered and not trial.rewrite.last_resort
-    ]
-    return suggestions, notes
+# The added line.
+
+
+def _the_line(report: Report, case: Situation) -> list[Proposal]:
+    """For the findings that it removes. It may cost time only to stop a crash or wrong numbers."""
+    findings = () if case.rewritten else tuple(f for f in report.findings if _goes_with_line(report, f, case))
+    is_for_speed = all(finding.consequence == "slow" for finding in findings)
+    if not findings or (is_for_speed and advice.is_slower(report.seconds_with_rewrites, than=report)):
+        return []
+    title = advice.title_of_line(len(findings))
+    detail = "The model, and what it saves, stay as they are. `--rewrite` shows the result."
+    keeps_update = not any(op.phase == "optimizer" for finding in findings for op in culprits(report, finding))
+    return [Proposal(title, ADDED_LINE, findings, detail, keeps_update=keeps_update, id=advice.LINE)]
+
+
+def _goes_with_line(report: Report, finding: Finding, case: Situation) -> bool:
+    """The plan has the last word: it leaves an op on the CPU where its replacement would be slower."""
+    if case.target.measurements.fix_works(defect_of(finding) or "", REWRITE.name) is False:
+        return False
+    if finding.left_by_rewrites is None:
+        return bool(_rewrites_for(report, finding, case))
+    return not finding.left_by_rewrites
+
+
+def _rewrites_for(report: Report, finding: Finding, case: Situation) -> set[str]:
+    """The names of the rewrites that together fix the whole finding. Empty if any part would be left."""
+    records = selection.rewrites_for(finding, case.target)
+    names = {record.name for record in records}
+    if finding.code in ("known-defect", "kernel-refusal"):
+        return names
+    if not names or involves_float64(report, finding):
+        return set()
+    if any(record.causes for record in records):  # it goes whole, and not op by op
+        return names
+    ops = [op for op in culprits(report, finding) if not any(each.takes_along(op.op, op.dtype) for each in records)]
+    left = {op.op for op in ops}.intersection(finding.op_types)
+    return names if len(selection.fixable(left, case.target)) == len(left) else set()
+
+
+# Advice that no rewrite can carry out.
 
 
 def _advice(report: Report, finding: Finding, case: Situation, faults: list[str]) -> list[Suggestion]:
@@ -155,17 +200,14 @@ def _advice(report: Report, finding: Finding, case: Situation, faults: list[str]
         with errors.reported("Looking for preprocessing layers to move", faults):
             found += filter(None, [preprocessing.advise(finding, case.model)])
     elif CODES[finding.code].fixable:
-        found += without_model_edits.without_model(report, finding)
-    if kind_of(finding.cause) == "mask":
-        found.append(advice.PAD_ON_THE_RIGHT)
-    if kind_of(finding.cause) == "loss-scaling":
-        found.append(advice.FULL_PRECISION)
+        found += _without_model(report, finding)
+    found += filter(None, [_BY_CAUSE.get(kind_of(finding.cause))])
     if finding.share is not None and finding.share < MAX_NEGLIGIBLE_SHARE:
         return [*found, advice.ACCEPT_NEGLIGIBLE]  # not worth an upgrade, let alone the GPU
     if case.model is not None and finding.cause and ON_INPUTS_ALONE in finding.cause.details and not found:
         found.append(advice.INTO_THE_PIPELINE)
     if CODES[finding.code].fixable:
-        found += without_model_edits.upgrade(report, finding, case.target)
+        found += _upgrade(report, finding, case.target)
     return found
 
 
@@ -174,3 +216,44 @@ def _without_a_fix(report: Report, finding: Finding) -> list[Suggestion]:
     if is_explanation or not CODES[finding.code].fixable:  # the loop's fallback has the help
         return []
     return [advice.RUN_ON_CPU if finding.severity == "error" else advice.MEASURE]
+
+
+def _upgrade(report: Report, finding: Finding, target: Target) -> list[Suggestion]:
+    """If a later tensorflow-metal has a kernel for every op type that the finding blames."""
+    if finding.code in ("xla-unsupported", "slow-recurrent", "device-mismatch"):
+        return []
+    nodes = culprits(report, finding)
+    needs: list[upgrades.Need] = []
+    for op_type in finding.op_types:
+        # An op that Grappler brings in is not among the nodes, and has the dtype of those that it replaces.
+        dtypes = {op.dtype for op in [op for op in nodes if op.op == op_type] or nodes}
+        needs += [(op_type, {"T": dtype, "dtype": dtype} if dtype else {}) for dtype in dtypes]
+    return upgrades.upgrade(needs, target)
+
+
+def _without_model(report: Report, finding: Finding) -> list[Suggestion]:
+    """What the op types alone allow, for a function or a SavedModel."""
+    if involves_float64(report, finding):
+        return [advice.FLOAT32_FUNCTION]
+    if kind_of(finding.cause) == "op-needs-xla":
+        return []
+    if finding.code == "xla-unsupported":
+        return [_decorate(["no-xla"], "remove jit_compile=True, and run nested compiled functions without XLA")]
+    if names := replacing(finding.op_types):
+        return [_decorate(list(names), "; ".join(EQUIVALENTS[name].title for name in names))]
+    if kind_of(finding.cause) == "compiled-on-other-device":
+        return [advice.ONE_DEVICE]
+    if finding.code in ("colocation-conflict", "device-mismatch"):
+        return [advice.VARIABLES_ON_CPU]
+    return []
+
+
+def _decorate(names: list[str], title: str) -> Suggestion:
+    decorator = f"rewrites.equivalent_ops({', '.join(map(literal, names))})"
+    code = (
+        "import tensorflow as tf\nfrom placement_audit import rewrites\n\n\n"
+        "def rewritten(function):  # in place of @tf.function\n"
+        f"    return tf.function({decorator}(function))"
+    )
+    detail = "It acts while Python is traced, so a SavedModel must be exported anew."
+    return Suggestion(title, code, detail=detail, id=_EQUIVALENT_OPS)

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from placement_audit import errors
+from placement_audit.compat import objects
 from placement_audit.compat.frames import describe
 from placement_audit.errors import AuditError
-from placement_audit.fixes import equivalence, without_model_edits
-from placement_audit.fixes.cpu_run import Measurement, ModelRunner
-from placement_audit.fixes.equivalence import Equivalence, ReferenceRun
+from placement_audit.fixes.cpu_run import EXTREMES, STEPS, CpuRun
+from placement_audit.fixes.equivalence import Differences
 from placement_audit.report.model import Effect, Finding, Report, Suggestion
-from placement_audit.rewrites.proposal import Proposal, Situation
+from placement_audit.rewrites.editor import ModelEditor, finished_editors
+from placement_audit.rewrites.equivalents import EQUIVALENTS
+from placement_audit.rewrites.proposal import Proposal, Situation, is_grave, remains
 from placement_audit.support.garbage_collection import collector_paused
+from placement_audit.support.iterables import unique
 from placement_audit.support.phrases import join_truncated
+from placement_audit.targets import Target
+from placement_audit.transforms import gate
+from placement_audit.transforms.engine import running
+from placement_audit.transforms.selection import Change, Selection
 
-_HARMS = ("cpu-fallback", "unknown-op", "slow-recurrent")
+HARMS = ("cpu-fallback", "unknown-op", "slow-recurrent")  # the codes, beside the grave ones, that a fix is for
 _PLACES = "Placement succeeds"
 
 
@@ -33,9 +41,9 @@ class Verification:
     report: Report | None = None
     effect: Effect = "unknown"
     evidence: str = ""
-    measurement: Measurement | None = None
+    run: CpuRun | None = None
     adds_fallback: bool = False
-    uncompared: frozenset[Finding] = field(default_factory=frozenset)  # their ops did not run on the CPU
+    applied: set[str] | None = None  # for `enable_rewrites()`, the names of its rewrites that ran on the CPU
 
     @property
     def ops_on_cpu(self) -> int:
@@ -44,121 +52,123 @@ class Verification:
     def fixes(self, finding: Finding) -> bool:
         return self.report is not None and not remains(finding, self.report)
 
+    def helps(self) -> list[Finding]:
+        """The rewrite's findings of which the part that it aims at is gone."""
+        return [finding for finding in self.rewrite.findings if self.fixes(_aimed_at(finding, self.rewrite))]
+
+    def uncompared(self) -> Verification:
+        """As it stands for ops that did not run on the CPU."""
+        evidence = f"{_PLACES}. These ops run on a GPU alone, so no numbers were compared."
+        return replace(self, effect="unknown", evidence=evidence)
+
     def suggestion(self, finding: Finding | None = None) -> Suggestion:
         """As a suggestion for one finding, or by default for all that it fixes."""
-        rewrite, effect, evidence = self.rewrite, self.effect, self.evidence
-        if finding in self.uncompared:
-            effect, evidence = "unknown", f"{_PLACES}. These ops run on a GPU alone, so no numbers were compared."
+        rewrite, effect = self.rewrite, self.effect
+        if effect == "unknown" and rewrite.changes_training:
+            return replace(rewrite.unverified(), detail=f"{self.evidence} {rewrite.unverified().detail}")
         whole = finding is None or self.fixes(finding)
         rest = "" if whole else "It fixes only a part of this finding."
-        if effect == "unknown" and rewrite.changes_training:
-            return dataclasses.replace(rewrite.unverified(), detail=f"{evidence} {rewrite.unverified().detail}")
-        detail = " ".join(filter(None, (evidence, rest, rewrite.detail)))
+        detail = " ".join(filter(None, (self.evidence, rest, rewrite.detail)))
         return Suggestion(rewrite.title, rewrite.snippet, whole and effect != "unknown", effect, detail, rewrite.id)
 
 
 class Verifier:
-    """Tries rewrites on one model, whose audit is `report`."""
+    """Tries rewrites on one model, whose audit is `report`, and whose numbers are measured once for all of them."""
 
-    def __init__(self, case: Situation, report: Report, measurement: Measurement | None = None) -> None:
-        self.case, self.report, self._measurement = case, report, measurement
+    def __init__(self, case: Situation, report: Report, run: CpuRun | None = None) -> None:
+        self.case, self.report, self._run = case, report, run
 
     def after(self, trial: Verification) -> Verifier:
         """The verifier for further rewrites on top of this one."""
         assert trial.report is not None
-        return Verifier(dataclasses.replace(self.case, model=trial.model), trial.report, trial.measurement)
+        return Verifier(replace(self.case, model=trial.model), trial.report, trial.run)
 
     @collector_paused()
     def attempt(self, rewrite: Proposal) -> Verification:
+        trials = [self._attempt(rewrite)]
+        if rewrite.second_snippet and (trials[0].effect != "same" or len(trials[0].helps()) < len(rewrite.findings)):
+            trials.append(self._attempt(replace(rewrite, snippet=rewrite.second_snippet)))
+        return max(trials, key=lambda trial: (trial.effect == "same", len(trial.helps())))
+
+    def _attempt(self, rewrite: Proposal) -> Verification:
         # The user's code runs in each stage, and may raise anything.
         try:
-            with equivalence.pasted(rewrite, self.case.model) as pasted:
-                report = self.case.reaudit(pasted.model)
+            editor, report, enables_rewrites = self._pasted(rewrite)
         except Exception as error:
             return Verification(rewrite, f"it cannot be applied to this model ({_brief(error)})")
-        if reason := self._judge_placement(rewrite, report):
+        trial = Verification(rewrite, model=editor.model, report=report)
+        news = [finding for finding in report.findings if finding.severity != "note" and is_new(finding, self.report)]
+        if reason := _objection_to_placement(trial.helps(), news, report):
             return Verification(rewrite, reason)
-        trial = Verification(rewrite, model=pasted.model, report=report)
-        reference = self._reference
-        if isinstance(reference, str):
-            return dataclasses.replace(trial, evidence=f"{_PLACES}, but no numbers could be compared: {reference}.")
+        if isinstance(self._original, str):
+            return replace(trial, evidence=f"{_PLACES}, but no numbers could be compared: {self._original}.")
         try:
-            return self._judge_numbers(trial, pasted, reference)
+            trial = self._compared(trial, editor, self._original, enables_rewrites)
         except Exception as error:
             return Verification(rewrite, f"the rewritten model does not run on the CPU ({_brief(error)})")
+        named = unique(f"{f.code} ({join_truncated(f.op_types, 3)})" if f.op_types else f.code for f in news)
+        evidence = f"{trial.evidence} The audit then shows {join_truncated(named, 3)}." if news else trial.evidence
+        return replace(trial, evidence=evidence, adds_fallback=any(f.code == "cpu-fallback" for f in news))
+
+    def _pasted(self, rewrite: Proposal) -> tuple[ModelEditor, Report, bool]:
+        """The editor of what `model` stands for after the snippet, its audit, and whether rewrites were enabled."""
+        in_place = None if rewrite.rebinds_model else ModelEditor(self.case.model)
+        names, before = {"model": in_place.model if in_place else self.case.model}, gate.enabled()
+        with finished_editors() as editors:
+            exec(rewrite.snippet, names)
+        handle = None if gate.enabled() is before else gate.enabled()
+        with handle or contextlib.nullcontext():
+            editor = in_place or next(each for each in editors if each.model is names["model"])
+            if rewrite.sets_jit_compile:
+                objects.mark_jit_as_explicit(editor.model)
+            return editor, self.case.reaudit(editor.model), handle is not None
 
     @functools.cached_property
-    def _reference(self) -> ReferenceRun | str:
+    def _original(self) -> CpuRun | str:
+        """Or why it cannot be run."""
         try:
-            return ReferenceRun(ModelRunner(self.case), self.case.model, self._measurement)
+            return self._run or CpuRun(self.case)
+        except AuditError as error:
+            return _brief(error)
         except Exception as error:
-            return (
-                _brief(error) if isinstance(error, AuditError) else f"the original fails on this CPU ({_brief(error)})"
-            )
+            return f"the original fails on this CPU ({_brief(error)})"
 
-    def _judge_placement(self, rewrite: Proposal, after: Report) -> str:
-        fixed = [finding for finding in rewrite.findings if not remains(_aimed_at(finding, rewrite), after)]
-        if not fixed:
-            return "the finding remains"
-        if not after.judged:
-            return "the rewritten model cannot be judged"
-        # XLA hides what is inside it, so whatever shows once it is off was there all along.
-        if any(finding.code == "xla-unsupported" for finding in fixed):
-            return ""
-        was_grave = any(map(is_grave, fixed))
-        for finding in after.findings:
-            if (is_grave(finding) or (finding.code in _HARMS and not was_grave)) and is_new(finding, self.report):
-                return f"it brings {finding.code} ({join_truncated(finding.op_types, 3) or finding.message})"
-        return ""
-
-    def _judge_numbers(self, trial: Verification, pasted: equivalence.Pasted, reference: ReferenceRun) -> Verification:
-        rewrite, runner = trial.rewrite, reference.runner
-        if rewrite.objection and (objection := rewrite.objection(pasted.model, runner.batch[0])):
+    def _compared(self, trial: Verification, editor: ModelEditor, original: CpuRun, with_line: bool) -> Verification:
+        rewrite = trial.rewrite
+        if rewrite.objection and (objection := rewrite.objection(editor.model, original.batch[0])):
             return Verification(rewrite, objection)
-        forced = equivalence.rewriting_on_cpu(self.case.target) if pasted.enables_rewrites else contextlib.nullcontext()
-        with forced as applied:
-            measurement = runner.measure(pasted.model)
-        found = reference.compare(pasted, measurement, rewrite.equivalents)
-        if problem := found.next_steps or (found.function if rewrite.keeps_outputs else ""):
+        with _rewriting_on_cpu(self.case.target) if with_line else contextlib.nullcontext() as applied:
+            run = CpuRun(replace(self.case, model=editor.model), original.batch)
+        differences = Differences(original, run, editor)
+        in_function = differences.in_function(rewrite.equivalents)
+        skips_saving = in_function or with_line or not run.exact.responses
+        problem = differences.in_freezing() or ("" if skips_saving else differences.in_saving())
+        if problem := problem or (in_function if rewrite.keeps_outputs else ""):
             return Verification(rewrite, f"it is not equivalent: {problem}")
-        effect, evidence = _effect(rewrite, found)
-        assert trial.report is not None
-        news = [f for f in trial.report.findings if f.severity != "note" and is_new(f, self.report)]
-        named = [f"{f.code} ({join_truncated(f.op_types, 3)})" if f.op_types else f.code for f in news]
-        evidence += f" The audit then shows {join_truncated(list(dict.fromkeys(named)), 3)}." if news else ""
-        uncompared = frozenset(
-            finding
-            for finding in rewrite.findings
-            if applied is not None
-            and applied.isdisjoint(without_model_edits.rewrites_for(self.report, finding, self.case))
-        )
-        trial = dataclasses.replace(trial, adds_fallback=any(f.code == "cpu-fallback" for f in news))
-        return dataclasses.replace(
-            trial, effect=effect, evidence=evidence, measurement=measurement, uncompared=uncompared
-        )
+        in_training, doubt = (in_function, "") if in_function else differences.in_training()
+        effect, evidence = _effect(rewrite, in_training, doubt, len(run.exact.responses))
+        return replace(trial, effect=effect, evidence=evidence, run=run, applied=applied)
 
 
-def is_grave(finding: Finding) -> bool:
-    """A crash or wrong numbers, whose fix is worth a slower step."""
-    return finding.severity == "error" or finding.consequence == "wrong-numbers"
-
-
-def remains(finding: Finding, report: Report) -> bool:
-    return any(
-        other.code == finding.code and _meet(other.op_types, finding.op_types) and _meet(other.layers, finding.layers)
-        for other in report.findings
-    )
-
-
-def _meet(some_names: tuple[str, ...], other_names: tuple[str, ...]) -> bool:
-    return some_names == other_names or not set(some_names).isdisjoint(other_names)
+def _objection_to_placement(fixed: list[Finding], news: list[Finding], after: Report) -> str:
+    if not fixed:
+        return "the finding remains"
+    if not after.judged:
+        return "the rewritten model cannot be judged"
+    # XLA hides what is inside it, so whatever shows once it is off was there all along.
+    if any(finding.code == "xla-unsupported" for finding in fixed):
+        return ""
+    for finding in news:
+        if is_grave(finding) or (finding.code in HARMS and not any(map(is_grave, fixed))):
+            return f"it brings {finding.code} ({join_truncated(finding.op_types, 3) or finding.message})"
+    return ""
 
 
 def _aimed_at(finding: Finding, rewrite: Proposal) -> Finding:
     """The part of the finding that the rewrite is meant to fix."""
     op_types = tuple(op for op in finding.op_types if op in rewrite.only_ops) or finding.op_types
     layers = tuple(layer for layer in finding.layers if layer in rewrite.only_layers) or finding.layers
-    return dataclasses.replace(finding, op_types=op_types, layers=layers)
+    return replace(finding, op_types=op_types, layers=layers)
 
 
 def is_new(finding: Finding, before: Report) -> bool:
@@ -166,18 +176,47 @@ def is_new(finding: Finding, before: Report) -> bool:
     return not earlier or not set(finding.op_types) <= {op for other in earlier for op in other.op_types}
 
 
-def _effect(rewrite: Proposal, found: Equivalence) -> tuple[Effect, str]:
-    if difference := found.function or found.training:
+def _effect(rewrite: Proposal, difference: str, doubt: str, probes: int) -> tuple[Effect, str]:
+    """`probes` counts the inputs at which outputs and gradients were compared."""
+    if difference:
         return "changes-training", f"{_PLACES}. On the CPU, {difference}."
     if not rewrite.keeps_algorithm:
         return "changes-training", f"{_PLACES}. The sample shows no difference, but other data can."
-    if (doubt := found.inconclusive_reason) and not (rewrite.keeps_update and found.has_outputs):
+    if doubt and not (rewrite.keeps_update and probes):
         return "unknown", f"{_PLACES}, but training could not be compared: {doubt}."
     if doubt:
         return "same", f"{_PLACES}. On the CPU, outputs and gradients agree. Training says little: {doubt}."
-    return "same", f"{_PLACES}. On the CPU, {found.covered} agree."
+    if not probes:
+        covered = f"weights after {STEPS} steps (the model has no `call` whose outputs to compare)"
+    else:
+        at_extremes = probes > len(EXTREMES) or any(EQUIVALENTS[name].elementwise for name in rewrite.equivalents)
+        covered = f"outputs, gradients{' (also at 0 and ±100)' * at_extremes} and weights after {STEPS} steps"
+    return "same", f"{_PLACES}. On the CPU, {covered} agree."
 
 
 def _brief(error: Exception) -> str:
     errors.logger.info("Trying a rewrite failed", exc_info=error)
     return (str(error) if isinstance(error, AuditError) else describe(error)).rstrip(".")
+
+
+class _AsIfOnTheGpu(running.Runner):
+    """Rewrites what this thread calls, although it runs on the CPU."""
+
+    thread: int
+
+    def choose(self, name: bytes, on_cpu: bool, arguments: Sequence[Any]) -> bytes:
+        return super().choose(name, False, ()) if threading.get_ident() == self.thread else name
+
+
+@contextlib.contextmanager
+def _rewriting_on_cpu(target: Target) -> Iterator[set[str]]:
+    """Run the functions that the target would run. Yields the names of the rewrites that get applied."""
+    applied: set[str] = set()
+
+    def record(changes: Sequence[Change], told: object, estimate: object = None) -> None:
+        applied.update(change.rewrite for change in changes if change.reason is None)
+
+    runner = _AsIfOnTheGpu(lambda: target, Selection(), record)
+    runner.thread = threading.get_ident()
+    with running.redirecting(runner):
+        yield applied

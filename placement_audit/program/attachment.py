@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from placement_audit.compat.patch import ImportWatcher, patch, when_imported
-from placement_audit.fixes.fixer import restore_optimizer
+from placement_audit.fixes.model_files import restore_optimizer
 from placement_audit.program.jobs import FixJob, GuardedJob
 from placement_audit.program.session import Session
 from placement_audit.support import phrases

@@ -13,7 +13,7 @@ from placement_audit.compat.types import Layer, Model, Optimizer, is_a, is_stock
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Report
 from placement_audit.rewrites import ops, proposal
-from placement_audit.rewrites.editor import ModelEditor, edited
+from placement_audit.rewrites.editor import ModelEditor
 from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.targets.target import XLA_ON_EVERY_GPU
 
@@ -25,32 +25,23 @@ def recompile(model: Model, *, optimizer: Any = None, jit_compile: bool | None =
 
     An optimizer of the same algorithm goes on from the old one's step count and slots.
     """
-
-    def edit(editor: ModelEditor) -> None:
-        if not adapter_for(editor.model).is_compiled(editor.model):
-            raise AuditError(f'The model "{model.name}" is not compiled: call `model.compile(...)` first.')
-        if optimizer is not None:
-            _switch_optimizer(editor, adapter_for(model).api.optimizers.get(optimizer))
-        if jit_compile is not None:
-            _set_xla(editor, jit_compile)
-
-    return edited(model, edit)
-
-
-def _switch_optimizer(editor: ModelEditor, optimizer: Optimizer) -> None:
-    old = editor.model.optimizer
-    same_algorithm = old is not None and algorithm(optimizers.unwrapped(old)) == algorithm(optimizer)
-    if adapter_for(optimizer).major == 3 and is_a(old, "LossScaleOptimizer"):
-        optimizer = type(old)(optimizers.unwrapped(optimizer), old.initial_scale, old.dynamic_growth_steps)
-    editor.use_optimizer(optimizer, keep_slots=same_algorithm)
-
-
-def _set_xla(editor: ModelEditor, on: bool) -> None:
-    objects.amend_compilation(editor.model, jit_compile=on)
-    objects.mark_jit_as_explicit(editor.model)
-    optimizer = optimizers.unwrapped(editor.model.optimizer)
-    if not on and getattr(optimizer, "jit_compile", False):
-        optimizer.jit_compile = False
+    editor = ModelEditor(model)
+    keras = adapter_for(model)
+    if not keras.is_compiled(model):
+        raise AuditError(f'The model "{model.name}" is not compiled: call `model.compile(...)` first.')
+    if optimizer is not None:
+        old, new = editor.model.optimizer, keras.api.optimizers.get(optimizer)
+        same_algorithm = old is not None and algorithm(optimizers.unwrapped(old)) == algorithm(new)
+        if keras.major == 3 and is_a(old, "LossScaleOptimizer"):
+            new = type(old)(optimizers.unwrapped(new), old.initial_scale, old.dynamic_growth_steps)
+        editor.use_optimizer(new, keep_slots=same_algorithm)
+    if jit_compile is not None:
+        objects.amend_compilation(editor.model, jit_compile=jit_compile)
+        objects.mark_jit_as_explicit(editor.model)
+        inner = optimizers.unwrapped(editor.model.optimizer)
+        if not jit_compile and getattr(inner, "jit_compile", False):
+            inner.jit_compile = False
+    return editor.finished()
 
 
 def algorithm(optimizer: Optimizer) -> str:
@@ -110,9 +101,7 @@ def propose(report: Report, case: Situation) -> Iterator[Proposal]:
     if islands:
         labels = [label for finding in islands for label in finding.layers or [model.name]]
         name = "grouped" if all(_is_grouped(layers.get(label)) for label in labels) else "no-xla"
-        yield from ops.rewrites(
-            model, [name], labels, islands, **({"last_resort": True} if case.target.has_xla else {})
-        )
+        yield ops.replacing_ops(model, [name], labels, islands, last_resort=case.target.has_xla)
 
 
 def _is_grouped(layer: Layer | None) -> bool:

@@ -25,6 +25,7 @@ from placement_audit.compat.tf_functions import Function
 from placement_audit.compat.types import Model, is_a, is_stock
 from placement_audit.compat.variables import is_pinned, new_variable, unique_id
 from placement_audit.errors import AuditError
+from placement_audit.support.iterables import reachable
 
 _SHARED = (
     str, bytes, int, float, type, enum.Enum, types.ModuleType, tf.Tensor, tf.TensorShape, tf.TypeSpec, tf.DType,
@@ -120,19 +121,7 @@ def _discover(model: Model) -> tuple[dict[int, Any], dict[int, list[int]]]:
 
 
 def _is_state(item: object) -> bool:
-    if _is(item, _SHARED):
-        return False
-    return _is(item, objects.Trackable) or is_stock(type(item))
-
-
-def _spread(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
-    reached = set(start)
-    queue = list(reached)
-    while queue:
-        fresh = set(neighbours(queue.pop())) - reached
-        reached |= fresh
-        queue += fresh
-    return reached
+    return not _is(item, _SHARED) and (_is(item, objects.Trackable) or is_stock(type(item)))
 
 
 class _Copier:
@@ -146,9 +135,10 @@ class _Copier:
         for holder, own in parts.items():
             for part in own:
                 holders[part].append(holder)
-        stateful = _spread((key for key, item in self.found.items() if _is_state(item)), holders.__getitem__)
+        stateful = reachable((key for key, item in self.found.items() if _is_state(item)), holders.__getitem__)
         private = (*_MAPPINGS, *_COLLECTIONS, tuple, threading.local)
-        self.wanted = _spread(stateful, lambda key: (part for part in parts[key] if _is(self.found[part], private)))
+        containers = {key for key, item in self.found.items() if _is(item, private)}
+        self.wanted = set(reachable(stateful, lambda key: containers.intersection(parts[key])))
         self.copies: dict[int, Any] = {}
         self.variable_keys: dict[str, str] = {}
         self.states: dict[int, dict[str, Any]] = {}  # layers replaced in place share one `__dict__`

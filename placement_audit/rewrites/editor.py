@@ -16,7 +16,7 @@ from placement_audit.compat.interception import intercepted
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants, named_layers
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Model, Optimizer, Weight, is_a
+from placement_audit.compat.types import Layer, Model, Optimizer, Weight, is_a
 from placement_audit.compat.variables import variables_of
 from placement_audit.errors import AuditError
 from placement_audit.rewrites.copy import copy_model
@@ -39,6 +39,19 @@ class WeightMapping(NamedTuple):
     transform: Transform = unchanged
 
 
+class WeightOrigin(NamedTuple):
+    position: int  # among the original's weights
+    transform: Transform
+
+
+def replace_layer(layer: Layer, new: Layer, mappings: list[WeightMapping]) -> list[WeightMapping]:
+    """Turn `layer` into `new`, whose weights get their values by the mappings."""
+    for mapping in mappings:
+        mapping.new.assign(mapping.transform(mapping.old.numpy()))
+    objects.replace_in_place(layer, new)
+    return mappings
+
+
 class ModelEditor:
     """A copy of a model that is being edited. It knows which weight of the original each of its own came from."""
 
@@ -49,9 +62,6 @@ class ModelEditor:
         self._originals = variables_of(self.model)
         self._mappings: dict[int, WeightMapping] = {}
 
-    def layers(self, labels: Iterable[str]) -> list[Any]:
-        return find_layers(self.model, labels)
-
     def inherit(self, mappings: Iterable[WeightMapping]) -> None:
         """Note replacement weights. One whose source was frozen is frozen too."""
         for mapping in mappings:
@@ -59,11 +69,11 @@ class ModelEditor:
             if adapter_for(self.model).major == 3 and hasattr(mapping.new, "trainable"):
                 mapping.new.trainable = mapping.old.trainable
 
-    def origins(self) -> list[tuple[int | None, Transform]]:
-        """For each weight, the position of its source among the original's, and how it follows from it."""
+    def origins(self) -> list[WeightOrigin | None]:
+        """For each weight, which of the original's it follows from. None for a new one."""
         positions = {id(weight): position for position, weight in enumerate(self._originals)}
-        mappings = (self._mapping(weight) for weight in variables_of(self.model))
-        return [(positions.get(id(mapping.old)), mapping.transform) for mapping in mappings]
+        mappings = map(self._mapping, variables_of(self.model))
+        return [WeightOrigin(positions[id(old)], how) if id(old) in positions else None for _, old, how in mappings]
 
     def use_optimizer(self, optimizer: Optimizer, *, keep_slots: bool) -> None:
         """Compile with `optimizer`. It keeps the loss scale and, if asked, the old one's slots and step count."""
@@ -78,11 +88,16 @@ class ModelEditor:
         if keep_slots:
             self._copy_slots(optimizers.unwrapped(old), optimizers.unwrapped(new))
 
-    def finish(self) -> None:
-        """Bring the optimizer up to date: one that was built for the old weights would refuse the new ones."""
-        optimizer = getattr(self.model, "optimizer", None)
-        if not self._mappings or optimizer is None:
-            return
+    def finished(self) -> Any:
+        """The edited model."""
+        if self._mappings and getattr(self.model, "optimizer", None) is not None:
+            self._renew_optimizer(self.model.optimizer)
+        if (finished := _finished.get()) is not None:
+            finished.append(self)
+        return self.model
+
+    def _renew_optimizer(self, optimizer: Optimizer) -> None:
+        """One that was built for the old weights would refuse the new ones."""
         for mapping in self._mappings.values():
             optimizers.decay_alike(optimizers.unwrapped(optimizer), mapping.old, mapping.new)
         if optimizers.has_state(optimizer):
@@ -103,19 +118,9 @@ class ModelEditor:
                     slot.assign(mapping.transform(state[name].numpy()))
 
 
-def edited(model: Model, edit: Callable[[ModelEditor], None], convert: Transform = unchanged) -> Any:
-    """A copy of the model with the edit made. `convert` is applied to plain values while copying."""
-    editor = ModelEditor(model, convert)
-    edit(editor)
-    editor.finish()
-    if (finished := _finished.get()) is not None:
-        finished.append(editor)
-    return editor.model
-
-
 @contextlib.contextmanager
 def finished_editors() -> Iterator[list[ModelEditor]]:
-    """Collect the editors behind the models that `edited` returns, to learn where their weights came from."""
+    """Collect the editors that finish in the block, to learn where their models' weights came from."""
     found: list[ModelEditor] = []
     token = _finished.set(found)
     try:
@@ -149,7 +154,7 @@ def on_cpu(copy: Model) -> Iterator[None]:
 
     def uniform(shape: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = kwargs.get("dtype") or next((arg for arg in args if isinstance(arg, tf.DType)), tf.float32)
-        return tf.cast(_spread(shape) * 0.99 + 0.001, dtype)
+        return tf.cast(scattered(shape) * 0.99 + 0.001, dtype)
 
     def normal(shape: Any, *args: Any, **kwargs: Any) -> Any:
         draw = uniform(shape, *args, **kwargs)
@@ -175,7 +180,7 @@ def _is_not_about_retracing(record: logging.LogRecord) -> bool:
     return "triggered tf.function retracing" not in record.getMessage()
 
 
-def _spread(shape: Any) -> Any:
+def scattered(shape: Any) -> Any:
     """Numbers scattered evenly over [0, 1)."""
     shape = tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32)
     positions = tf.range(1, tf.reduce_prod(shape) + 1) % 32749

@@ -6,7 +6,6 @@ dense, or the table and its slots move to the CPU, where those ops are.
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -19,9 +18,10 @@ from placement_audit.compat.variables import recreate, storage, variables_of, we
 from placement_audit.errors import AuditError
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import ops, proposal, saved
-from placement_audit.rewrites.editor import ModelEditor, edited
+from placement_audit.rewrites.editor import ModelEditor
 from placement_audit.rewrites.optimizer import sparse_update_difference
 from placement_audit.rewrites.proposal import Proposal, Situation, culprits, involves_float64
+from placement_audit.support.iterables import unique
 from placement_audit.support.phrases import size
 from placement_audit.tracing.lazy_variables import optimizer_on
 
@@ -30,8 +30,20 @@ _SPARSE = re.compile("Gather|Scatter|SparseApply|Unique|SegmentSum")
 
 def pin_to_cpu(model: Model, weights: Iterable[str]) -> Any:
     """A copy of the model that keeps the named weights, and their optimizer slots, on the CPU."""
-    names = [weights] if isinstance(weights, str) else list(weights)
-    return edited(model, functools.partial(_pin, names=names))
+    names = {weights} if isinstance(weights, str) else set(weights)
+    editor = ModelEditor(model)
+    optimizer = optimizers.unwrapped(getattr(editor.model, "optimizer", None))
+    held = [(layer, *each) for layer in descendants(editor.model) for each in enumerate(own_weights(layer))]
+    if missing := names - {weight_name(weight) for _, _, weight in held}:
+        raise AuditError(f'The model "{model.name}" has no weight "{min(missing)}": build the model first.')
+    for layer, position, weight in held:
+        if weight_name(weight) in names:
+            saved.pin(layer, position, list(weight.shape))
+            saved.remember(editor.model, layer, "pin", position=position, shape=list(weight.shape))
+            slots = optimizers.slots_of(optimizer, weight) if optimizer is not None else {}
+            for slot in {id(slot): slot for slot in slots.values()}.values():
+                recreate(slot, on_cpu=True)
+    return editor.finished()
 
 
 def propose_for_fallbacks(report: Report, case: Situation) -> Iterator[Proposal]:
@@ -47,7 +59,7 @@ def propose_for_fallbacks(report: Report, case: Situation) -> Iterator[Proposal]
     labels = [label for label in readers if label in layers and layers[label].trainable_weights]
     if labels:
         tables = [weight for label in labels for weight in own_weights(layers[label]) if weight.trainable]
-        yield from _dense(case, labels, tables, findings)
+        yield _dense(case, labels, tables, findings)
 
 
 def propose(report: Report, case: Situation) -> Iterator[Proposal]:
@@ -64,24 +76,23 @@ def propose(report: Report, case: Situation) -> Iterator[Proposal]:
     if conflicts:
         readers = [op.layer for op in _bystanders(report, conflicts) if "Gather" in op.op and op.phase == "forward"]
         labels = [label or case.model.name for label in readers] or _holders(case.model, tables)
-        yield from _dense(case, labels, tables, conflicts)
-    names = list(dict.fromkeys(map(weight_name, tables)))
+        yield _dense(case, labels, tables, conflicts)
     yield Proposal(
         title=f"keep {'the table and its' if len(tables) == 1 else 'the tables and their'} slots on the CPU",
-        snippet=proposal.rewrite_call("pin_to_cpu", case.model, names),
+        snippet=proposal.rewrite_call("pin_to_cpu", case.model, unique(map(weight_name, tables))),
         findings=tuple(findings),
         detail=f"{_cost(tables)} of weights stay in host memory, and each batch's rows are copied to the GPU and back.",
     )
 
 
-def _dense(case: Situation, labels: list[str], tables: list[Any], findings: list[Finding]) -> Iterator[Proposal]:
+def _dense(case: Situation, labels: list[str], tables: list[Any], findings: list[Finding]) -> Proposal:
     optimizer = optimizers.unwrapped(optimizer_on(case.model, case.target))
     # A sparse update applies momentum only to the rows in the batch, which the sample might not show.
     is_lazy = optimizer is not None and optimizers.is_legacy(optimizer) and bool(optimizer.get_config().get("momentum"))
     difference = "" if optimizer is None else sparse_update_difference(optimizer)
     detail = f"Each training step then writes a gradient of {_cost(tables)} and updates every row."
     settings = {"detail": detail, "keeps_algorithm": not is_lazy, "may_change_training": difference}
-    return ops.rewrites(case.model, ["dense-gradient"], labels, findings, **settings)
+    return ops.replacing_ops(case.model, ["dense-gradient"], labels, findings, **settings)
 
 
 def _cost(tables: list[Any]) -> str:
@@ -103,20 +114,3 @@ def _holders(model: Model, tables: list[Any]) -> list[str]:
     wanted = set(map(id, tables))
     labels = [label for label, layer in named_layers(model).items() if wanted & set(map(id, own_weights(layer)))]
     return labels or [model.name]
-
-
-def _pin(editor: ModelEditor, names: list[str]) -> None:
-    missing = set(names)
-    optimizer = optimizers.unwrapped(getattr(editor.model, "optimizer", None))
-    for layer in descendants(editor.model):
-        for position, weight in enumerate(own_weights(layer)):
-            if weight_name(weight) not in names:
-                continue
-            missing.discard(weight_name(weight))
-            saved.pin(layer, position, list(weight.shape))
-            saved.remember(editor.model, layer, "pin", position=position, shape=list(weight.shape))
-            slots = optimizers.slots_of(optimizer, weight) if optimizer is not None else {}
-            for slot in {id(slot): slot for slot in slots.values()}.values():
-                recreate(slot, on_cpu=True)
-    if missing:
-        raise AuditError(f'The model "{editor.model.name}" has no weight "{min(missing)}": build the model first.')

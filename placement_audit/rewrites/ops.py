@@ -17,10 +17,82 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model, is_a, is_stock
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import proposal, saved
-from placement_audit.rewrites.editor import ModelEditor, WeightMapping, edited
+from placement_audit.rewrites.editor import ModelEditor, WeightMapping, find_layers, replace_layer
 from placement_audit.rewrites.equivalents import EQUIVALENTS, check_names, replacing
 from placement_audit.rewrites.proposal import Proposal, Situation, culprits
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets.defects.graph_pass import FUSED_CONV_GROUPS, LOST_RELU, MIXED_PRECISION_CACHE
+
+_UNFUSED = "unfused"
+_OF_FUSED_KERNELS = (LOST_RELU.name, FUSED_CONV_GROUPS.name, MIXED_PRECISION_CACHE.name)
+_FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict")
+
+
+def replace_ops(model: Model, names: Sequence[str], *, layers: Iterable[str] | None = None, stock: bool = True) -> Any:
+    """A copy of the model in which `layers` (by default, all of it) build the named ops out of others.
+
+    With `stock`, a layer is rewritten with Keras's own layers where they can express the change.
+    """
+    names = [names] if isinstance(names, str) else names
+    check_names(names)
+    editor = ModelEditor(model)
+    for layer in [editor.model] if layers is None else find_layers(editor.model, layers):
+        if not (stock and len(names) == 1 and _express(editor, layer, names[0])):
+            # The bias before a layer's ReLU may be another layer's.
+            saved.use_equivalents(editor.model, editor.model if _UNFUSED in names else layer, names)
+    return editor.finished()
+
+
+def propose(report: Report, case: Situation) -> Iterator[Proposal]:
+    """One rewrite for each set of ops, however many findings and layers have them."""
+    yield from _against_fusions(report, case.model)
+    labels = {finding: _layers_to_rewrite(report, finding, case.model) for finding in report.findings}
+    for alike in grouped(filter(labels.get, labels), lambda finding: replacing(finding.op_types)):
+        layers = [label for finding in alike for label in labels[finding]]
+        yield replacing_ops(case.model, replacing(alike[0].op_types), layers, alike)
+
+
+def _layers_to_rewrite(report: Report, finding: Finding, model: Model) -> list[str]:
+    """Empty if no equivalent helps. The model itself stands for its loss and its optimizer."""
+    if finding.code not in _FIXABLE or not replacing(finding.op_types):
+        return []
+    ops = [op for op in culprits(report, finding) if replacing([op.op])]
+    if not ops:  # Grappler brings the op in
+        return list(finding.layers or [model.name])
+    labels = [op.layer if op.layer and op.phase not in ("loss", "optimizer") else model.name for op in ops]
+    return labels if any(op.dtype != "float64" for op in ops) else []
+
+
+def _against_fusions(report: Report, model: Model) -> Iterator[Proposal]:
+    """For the defects of the plugin's fused kernels. Keras's own layers can keep a ReLU out of them, and no more."""
+    findings = [each for each in report.findings if proposal.defect_of(each) in _OF_FUSED_KERNELS]
+    lost = tuple(finding for finding in findings if proposal.defect_of(finding) == LOST_RELU.name)
+    if lost:
+        labels = unique(op.layer or model.name for each in lost for op in culprits(report, each))
+        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], layers=labels)
+        yield Proposal("compute the ReLU in a way that the plugin does not fuse, also once saved", snippet, lost)
+    if findings:
+        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], stock=False)
+        yield Proposal(EQUIVALENTS[_UNFUSED].title, snippet, tuple(findings), last_resort=len(lost) == len(findings))
+
+
+def replacing_ops(
+    model: Model, names: Sequence[str], labels: Iterable[str], findings: Iterable[Finding], **settings: Any
+) -> Proposal:
+    """Its second snippet does without stock layers, in case this Keras's own have the same fault."""
+    snippet = functools.partial(proposal.rewrite_call, "replace_ops", model, names, layers=unique(labels))
+    has_stock_form = adapter_for(model).major == 3 and any(name in _FORMS for name in names)
+    return Proposal(
+        title="; ".join(EQUIVALENTS[name].title for name in names),
+        snippet=snippet(),
+        second_snippet=snippet(stock=False) if has_stock_form else "",
+        findings=tuple(findings),
+        only_ops=frozenset().union(*(EQUIVALENTS[name].op_types for name in names)),
+        equivalents=names,
+        keeps_update=all(EQUIVALENTS[name].keeps_update for name in names),
+        **settings,
+    )
+
 
 # Rewrites spelt with Keras's own layers, so that the saved model loads without this package.
 #
@@ -34,11 +106,7 @@ _CONV_ARGUMENTS = (
 )
 
 
-def has_form(name: str) -> bool:
-    return name in _FORMS
-
-
-def express(editor: ModelEditor, layer: Layer, name: str) -> bool:
+def _express(editor: ModelEditor, layer: Layer, name: str) -> bool:
     """Make the equivalent op `name` a part of the layer's own config. False if that cannot be done."""
     if name == _UNFUSED:
         return _relus_by_comparison(editor, layer)
@@ -88,10 +156,7 @@ def _depthwise(editor: ModelEditor, layer: Any) -> bool:
     shape = tuple(new.kernel.shape)
     mappings = [WeightMapping(new.kernel, layer.kernel, lambda value: value.reshape(shape))]
     mappings += [WeightMapping(new.bias, layer.bias)] if layer.use_bias else []
-    for mapping in mappings:
-        mapping.new.assign(mapping.transform(mapping.old.numpy()))
-    editor.inherit(mappings)
-    objects.replace_in_place(layer, new)
+    editor.inherit(replace_layer(layer, new, mappings))
     return True
 
 
@@ -131,73 +196,3 @@ def _relu_by_comparison(part: Any) -> bool:
 
 
 _FORMS: dict[str, Callable[[ModelEditor, Any], bool]] = {"einsum": _attention_with_scores, "grouped": _depthwise}
-
-
-_UNFUSED = "unfused"
-_OF_FUSED_KERNELS = (LOST_RELU.name, FUSED_CONV_GROUPS.name, MIXED_PRECISION_CACHE.name)
-_FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict")
-
-
-def replace_ops(model: Model, names: Sequence[str], *, layers: Iterable[str] | None = None, stock: bool = True) -> Any:
-    """A copy of the model in which `layers` (by default, all of it) build the named ops out of others.
-
-    With `stock`, a layer is rewritten with Keras's own layers where they can express the change.
-    """
-    names = [names] if isinstance(names, str) else names
-    check_names(names)
-    return edited(model, functools.partial(_replace, names=names, labels=layers, stock=stock))
-
-
-def propose(report: Report, case: Situation) -> Iterator[Proposal]:
-    """One rewrite for each set of ops, however many findings and layers have them."""
-    yield from _against_fusions(report, case.model)
-    wanted: dict[tuple[str, ...], dict[Finding, list[str]]] = {}
-    for finding in report.findings:
-        names = replacing(finding.op_types)
-        if names and finding.code in _FIXABLE:
-            ops = [op for op in culprits(report, finding) if replacing([op.op])]
-            if not ops or any(op.dtype != "float64" for op in ops):
-                in_layers = [op.layer if op.phase not in ("loss", "optimizer") else None for op in ops]
-                labels = [label or case.model.name for label in in_layers or finding.layers or [None]]
-                wanted.setdefault(names, {})[finding] = labels
-    for names, labels_of in wanted.items():
-        yield from rewrites(case.model, names, [label for own in labels_of.values() for label in own], labels_of)
-
-
-def _against_fusions(report: Report, model: Model) -> Iterator[Proposal]:
-    """For the defects of the plugin's fused kernels. Keras's own layers can keep a ReLU out of them, and no more."""
-    findings = [each for each in report.findings if proposal.defect_of(each) in _OF_FUSED_KERNELS]
-    lost = tuple(finding for finding in findings if proposal.defect_of(finding) == LOST_RELU.name)
-    if lost:
-        labels = list(dict.fromkeys(op.layer or model.name for each in lost for op in culprits(report, each)))
-        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], layers=labels)
-        yield Proposal("compute the ReLU in a way that the plugin does not fuse, also once saved", snippet, lost)
-    if findings:
-        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], stock=False)
-        yield Proposal(EQUIVALENTS[_UNFUSED].title, snippet, tuple(findings), last_resort=len(lost) == len(findings))
-
-
-def rewrites(
-    model: Model, names: Sequence[str], labels: Iterable[str], findings: Iterable[Finding], **settings: Any
-) -> Iterator[Proposal]:
-    """The rewrite, and after it the same without stock layers, in case this Keras's own have the same fault."""
-    labels = list(dict.fromkeys(labels))
-    has_stock_form = adapter_for(model).major == 3 and any(map(has_form, names))
-    for stock in (True, False) if has_stock_form else (True,):
-        options = {} if stock else {"stock": False}
-        yield Proposal(
-            title="; ".join(EQUIVALENTS[name].title for name in names),
-            snippet=proposal.rewrite_call("replace_ops", model, names, layers=labels, **options),
-            findings=tuple(findings),
-            only_ops=frozenset().union(*(EQUIVALENTS[name].op_types for name in names)),
-            equivalents=names,
-            keeps_update=all(EQUIVALENTS[name].keeps_update for name in names),
-            **{"last_resort": not stock, **settings},
-        )
-
-
-def _replace(editor: ModelEditor, names: Sequence[str], labels: Iterable[str] | None, stock: bool) -> None:
-    for layer in [editor.model] if labels is None else editor.layers(labels):
-        if not (stock and len(names) == 1 and express(editor, layer, names[0])):
-            # The bias before a layer's ReLU may be another layer's.
-            saved.use_equivalents(editor.model, editor.model if _UNFUSED in names else layer, names)

@@ -7,9 +7,8 @@ Adagrad with the same settings, which updates with ordinary ops.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from placement_audit.codes import kind_of
 from placement_audit.compat import optimizers
@@ -17,7 +16,7 @@ from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.types import Model, Optimizer, is_stock
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import compiling, proposal
-from placement_audit.rewrites.proposal import Proposal, Situation, culprits
+from placement_audit.rewrites.proposal import Proposal, Situation, culprits, literal
 from placement_audit.tracing.lazy_variables import keeps_non_legacy_optimizers, optimizer_on
 
 _OTHERS = ("Adam", "Nadam", "RMSprop", "SGD")
@@ -27,42 +26,32 @@ _LEGACY_FILES = "In Keras 2.13 and 2.14, a .keras file with it loads only with c
 _NOT_SETTINGS = ("name", "is_legacy_optimizer", "jit_compile", "ema_momentum", "learning_rate", "weight_decay_rate")
 
 
-@dataclass(frozen=True)
-class _Choice:
+class _Choice(NamedTuple):
     """An optimizer to make."""
 
     name: str
     legacy: bool
-    settings: dict[str, Any] = field(default_factory=dict)
-    undecayed: list[str] = field(default_factory=list)
-
-    def source(self, model: Model) -> str:
-        old = "model.optimizer" + (".inner_optimizer" if hasattr(model.optimizer, "inner_optimizer") else "")
-        schedule = f"{old}.{optimizers.schedule_attribute(optimizers.unwrapped(model.optimizer))}"
-        written = {
-            name: schedule if callable(value) else proposal.literal(value) for name, value in self.settings.items()
-        }
-        lines = [
-            proposal.import_keras(model),
-            proposal.call(f"optimizer = keras.optimizers.{'legacy.' * self.legacy}{self.name}", **written),
-        ]
-        if self.undecayed:
-            lines.append(
-                proposal.call("optimizer.exclude_from_weight_decay", var_names=proposal.literal(self.undecayed))
-            )
-        lines.append(compiling.snippet(model, optimizer="optimizer"))
-        return "\n".join(sorted("\n".join(lines).split("\n"), key=lambda line: not line.startswith(("import", "from"))))
+    settings: dict[str, Any]
+    undecayed: Sequence[str] = ()
 
 
 def propose_counterpart(report: Report, case: Situation) -> Iterator[Proposal]:
     """Propose the other class of the same algorithm: Keras 2 has most of them twice."""
     findings = _blamed(report, case) + tuple(f for f in report.findings if kind_of(f.cause) == "compiled-optimizer")
-    counterpart = _counterpart(_optimizer(case)) if findings and adapter_for(case.model).major == 2 else None
-    if counterpart is not None and (counterpart.legacy or keeps_non_legacy_optimizers(case.target)):
-        title = f"use the {'legacy' if counterpart.legacy else 'non-legacy'} {counterpart.name}, with the same settings"
-        slow = "Keras warns that non-legacy optimizers run more slowly on Apple silicon."
-        settings = {"may_change_training": _counterpart_difference(report, _optimizer(case)), "is_plain": True}
-        yield _rewrite(case, counterpart, findings, title, detail="" if counterpart.legacy else slow, **settings)
+    if not findings or adapter_for(case.model).major != 2:
+        return
+    old = _optimizer(case)
+    legacy = not optimizers.is_legacy(old)
+    if (legacy or keeps_non_legacy_optimizers(case.target)) and (counterpart := _counterpart(old, legacy)):
+        yield Proposal(
+            f"use the {'legacy' if legacy else 'non-legacy'} {counterpart.name}, with the same settings",
+            _snippet(case.model, counterpart),
+            findings,
+            _LEGACY_FILES if legacy else "Keras warns that non-legacy optimizers run more slowly on Apple silicon.",
+            is_plain=True,
+            may_change_training=_counterpart_difference(report, old),
+            keeps_update=False,
+        )
 
 
 def propose_others(report: Report, case: Situation) -> Iterator[Proposal]:
@@ -79,12 +68,30 @@ def propose_others(report: Report, case: Situation) -> Iterator[Proposal]:
         keeps_rate = name in _LIKE_ADAM and current in _LIKE_ADAM
         if keeps_rate:
             settings["learning_rate"] = optimizers.learning_rate(old)
-        if not is_legacy and adapter_for(old).major == 2:
-            settings["jit_compile"] = False
-        title = f"train with {'the legacy ' * is_legacy}{name}, which is another algorithm"
-        detail = "" if keeps_rate else "Its learning rate is the default, and needs tuning."
-        choice = _Choice(name, is_legacy, settings)
-        yield _rewrite(case, choice, findings, title, detail=detail, keeps_algorithm=False, last_resort=True)
+        details = "Its learning rate is the default, and needs tuning." * (not keeps_rate), _LEGACY_FILES * is_legacy
+        yield Proposal(
+            f"train with {'the legacy ' * is_legacy}{name}, which is another algorithm",
+            _snippet(case.model, _Choice(name, is_legacy, settings)),
+            findings,
+            " ".join(filter(None, details)),
+            keeps_algorithm=False,
+            keeps_update=False,
+            last_resort=True,
+        )
+
+
+def _snippet(model: Model, choice: _Choice) -> str:
+    old = "model.optimizer" + (".inner_optimizer" if hasattr(model.optimizer, "inner_optimizer") else "")
+    schedule = f"{old}.{optimizers.schedule_attribute(optimizers.unwrapped(model.optimizer))}"
+    written = {name: schedule if callable(value) else literal(value) for name, value in choice.settings.items()}
+    if not choice.legacy and adapter_for(model).major == 2:
+        written["jit_compile"] = "False"
+    maker = f"optimizer = keras.optimizers.{'legacy.' * choice.legacy}{choice.name}"
+    lines = [proposal.import_keras(model), proposal.call(maker, **written)]
+    if choice.undecayed:
+        lines.append(proposal.call("optimizer.exclude_from_weight_decay", var_names=literal(choice.undecayed)))
+    lines += compiling.snippet(model, optimizer="optimizer").split("\n")
+    return "\n".join(sorted(lines, key=lambda line: not line.startswith(("import", "from"))))
 
 
 def sparse_update_difference(optimizer: Optimizer) -> str:
@@ -109,12 +116,6 @@ def _counterpart_difference(report: Report, old: Any) -> str:
     return "" if treats_rows_alike or not is_sparse else "the two classes treat the rows outside a batch differently"
 
 
-def _rewrite(case: Situation, choice: _Choice, findings: tuple[Finding, ...], title: str, **settings: Any) -> Proposal:
-    if choice.legacy:
-        settings["detail"] = f"{settings['detail']} {_LEGACY_FILES}".strip()
-    return Proposal(title, choice.source(case.model), findings, keeps_update=False, **settings)
-
-
 def _optimizer(case: Situation) -> Any:
     return optimizers.unwrapped(optimizer_on(case.model, case.target))
 
@@ -133,10 +134,9 @@ def _blamed(report: Report, case: Situation) -> tuple[Finding, ...]:
     )
 
 
-def _counterpart(old: Any) -> _Choice | None:
+def _counterpart(old: Any, legacy: bool) -> _Choice | None:
     """None if there is no counterpart, or if it lacks a setting that is in use."""
-    keras, legacy = adapter_for(old).api, not optimizers.is_legacy(old)
-    name = type(old).__name__
+    keras, name = adapter_for(old).api, type(old).__name__
     undecayed: list[str] = []
     config = {key: value for key, value in old.get_config().items() if key not in _NOT_SETTINGS}
     if not is_stock(type(old)):
@@ -155,4 +155,4 @@ def _counterpart(old: Any) -> _Choice | None:
             return None
         if value != defaults.get(key) and (key in defaults or value):
             settings[key] = value
-    return _Choice(name, legacy, settings if legacy else {**settings, "jit_compile": False}, undecayed)
+    return _Choice(name, legacy, settings, undecayed)

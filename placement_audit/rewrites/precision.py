@@ -17,7 +17,7 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Model, is_stock
 from placement_audit.report.model import Report
 from placement_audit.rewrites import proposal, saved
-from placement_audit.rewrites.editor import ModelEditor, edited
+from placement_audit.rewrites.editor import ModelEditor
 from placement_audit.rewrites.proposal import Proposal, Situation, involves_float64
 
 _FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict", "device-mismatch")
@@ -25,7 +25,13 @@ _FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict", "device-mis
 
 def to_float32(model: Model) -> Any:
     """A copy of the model with float32 wherever it has float64."""
-    return edited(model, _remember, _narrow)
+    editor = ModelEditor(model, convert=_narrow)
+    for layer in descendants(editor.model):
+        # A layer of the user's may ask for float64 in its code, which runs again on loading.
+        has_state = children(layer) or own_weights(layer)
+        if has_state and not is_stock(saved.real_class(layer)) and not saved.is_rebuilt_by_code(editor.model, layer):
+            saved.remember(editor.model, layer, "float32")
+    return editor.finished()
 
 
 def propose(report: Report, case: Situation) -> Iterator[Proposal]:
@@ -51,12 +57,3 @@ def _narrow(value: object) -> Any:
     if is_eager_tensor(value) and value.dtype == tf.float64:
         return tf.constant(value.numpy().astype(np.float32))
     return value
-
-
-def _remember(editor: ModelEditor) -> None:
-    """A layer of the user's may ask for float64 in its code, which runs again on loading."""
-    for layer in descendants(editor.model):
-        has_state = children(layer) or own_weights(layer)
-        is_outermost = not saved.is_rebuilt_by_code(editor.model, layer)
-        if has_state and is_outermost and not is_stock(saved.real_class(layer)):
-            saved.remember(editor.model, layer, "float32")

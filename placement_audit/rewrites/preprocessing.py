@@ -14,9 +14,10 @@ from placement_audit.compat.layers import descendants, named_layers, nodes_in_or
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model, is_a, is_stock
 from placement_audit.errors import AuditError
+from placement_audit.report.advice import INTO_THE_PIPELINE
 from placement_audit.report.model import Finding, Suggestion
 from placement_audit.rewrites import proposal
-from placement_audit.rewrites.editor import ModelEditor
+from placement_audit.rewrites.editor import ModelEditor, find_layers
 
 _MAP = """
 
@@ -47,11 +48,9 @@ _LOOKUPS = ("TextVectorization", "StringLookup", "IntegerLookup", "Hashing", "Ha
 
 def split_off(model: Model, *, layers: Iterable[str]) -> tuple[Any, Any]:
     """Cut a copy of a Sequential or Functional model after `layers`: the part before, and the compiled rest."""
-    editor = ModelEditor(model)
-    whole, keras = editor.model, adapter_for(model).api
-    moved = editor.layers(layers)
+    whole, keras = ModelEditor(model).model, adapter_for(model).api
     nodes = nodes_in_order(whole)
-    front = _front(nodes, moved)
+    front = _front(nodes, find_layers(whole, layers))
     if front is None:
         raise AuditError(f'These layers cannot be cut off "{model.name}": they must come before all trainable ones.')
     made = [*whole.inputs, *(tensor for node in front for tensor in tf.nest.flatten(node.outputs))]
@@ -87,13 +86,12 @@ def advise(finding: Finding, model: Model) -> Suggestion | None:
         warning = f"These layers leave the model: {names}. It then takes prepared inputs only, in every call."
         imports = f"{proposal.import_keras(model)}\nimport tensorflow as tf"
         code = f"{imports}\n{proposal.on_a_copy(model, cut)}\n{proposal.comment(warning)}\n{_MAP}{_WHOLE}{_USE}"
-        return Suggestion(title, code, detail=f"{warning} {detail}")
+        return Suggestion(title, code, detail=f"{warning} {detail}", id=INTO_THE_PIPELINE.id)
     chain = proposal.call("steps = rewrites.find_layers", "model", proposal.literal(labels))
-    code = (
-        f"import tensorflow as tf\nfrom placement_audit import rewrites\n{chain}\n\n\n"
-        "def prepare(x, training):\n    for step in steps:\n        x = step(x)\n    return x\n"
-    ).replace("step(x)", "step(x)" if is_a(layers[labels[0]], *_LOOKUPS) else "step(x, training=training)")
-    return Suggestion(title, f"{code}{_MAP}{_TAKE_OUT}", detail=detail)
+    arguments = "x" if is_a(layers[labels[0]], *_LOOKUPS) else "x, training=training"
+    prepare = f"def prepare(x, training):\n    for step in steps:\n        x = step({arguments})\n    return x\n"
+    code = f"import tensorflow as tf\nfrom placement_audit import rewrites\n{chain}\n\n\n{prepare}{_MAP}{_TAKE_OUT}"
+    return Suggestion(title, code, detail=detail, id=INTO_THE_PIPELINE.id)
 
 
 def _is_preprocessing(layer: Layer | None) -> bool:

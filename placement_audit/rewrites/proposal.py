@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import children
 from placement_audit.compat.types import Model, is_a
-from placement_audit.report.model import Finding, PlacedOp, Report, Suggestion
+from placement_audit.report import advice
+from placement_audit.report.model import Finding, PlacedOp, Rank, Report, Suggestion
 from placement_audit.support.phrases import join_truncated, printable
-
-if TYPE_CHECKING:
-    from placement_audit.targets import Target
+from placement_audit.targets import Target
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Proposal:
     snippet: str
     findings: tuple[Finding, ...] = ()  # those that it is meant for
     detail: str = ""
+    second_snippet: str = ""  # another way to the same end, which verifying tries if the first falls short
     only_ops: frozenset[str] = frozenset()  # op types, where it may fix only a part of a finding
     only_layers: frozenset[str] = frozenset()  # likewise, layers
     is_plain: bool = False  # it amounts to an edit of the user's own `compile`
@@ -57,11 +60,22 @@ class Proposal:
     def changes_training(self) -> bool:
         return not self.keeps_algorithm or bool(self.may_change_training)
 
+    @property
+    def rank(self) -> Rank:
+        if self.id == advice.LINE:
+            return Rank.LINE
+        return Rank.EDIT if self.is_plain and not (self.changes_training or self.rebinds_model) else Rank.REWRITE
+
+    @property
+    def rebinds_model(self) -> bool:
+        names = (node for node in ast.walk(ast.parse(self.snippet)) if isinstance(node, ast.Name))
+        return any(name.id == "model" and isinstance(name.ctx, ast.Store) for name in names)
+
     def unverified(self) -> Suggestion:
         if not self.changes_training:
-            return Suggestion(self.title, self.snippet, detail=self.detail, id=self.id)
-        warning = f"It changes training: {self.may_change_training}." if self.may_change_training else ""
-        detail = " ".join(filter(None, (warning or "It changes training.", self.detail)))
+            return Suggestion(self.title, self.snippet, detail=self.detail, id=self.id, rank=self.rank)
+        how = f": {self.may_change_training}" if self.may_change_training else ""
+        detail = f"It changes training{how}. {self.detail}".strip()
         return Suggestion(self.title, self.snippet, effect="changes-training", detail=detail, id=self.id)
 
 
@@ -83,11 +97,31 @@ def involves_float64(report: Report, finding: Finding) -> bool:
     return narrows or any(op.dtype == "float64" for op in ops)
 
 
+def is_grave(finding: Finding) -> bool:
+    """A crash or wrong numbers, whose fix is worth a slower step."""
+    is_certain_defect = finding.code == "known-defect" and bool(finding.certain)
+    return finding.severity == "error" or finding.consequence == "wrong-numbers" or is_certain_defect
+
+
+def remains(finding: Finding, report: Report) -> bool:
+    return any(
+        other.code == finding.code and _meet(other.op_types, finding.op_types) and _meet(other.layers, finding.layers)
+        for other in report.findings
+    )
+
+
+def _meet(some_names: tuple[str, ...], other_names: tuple[str, ...]) -> bool:
+    return some_names == other_names or not set(some_names).isdisjoint(other_names)
+
+
 _WIDTH = 100
 
 
 def literal(value: object) -> str:
     """Python source for a value made of strings, numbers, lists and dicts. Raises `TypeError` for any other."""
+    value = value.item() if isinstance(value, np.generic) else value  # NumPy 2 writes np.float64(0.5)
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=not value.isprintable())
     if value is None or isinstance(value, bool | int | float):
@@ -127,11 +161,6 @@ def on_a_copy(model: Model, statement: str) -> str:
 
 def comment(words: str) -> str:
     return textwrap.fill(printable(words), _WIDTH, initial_indent="# ", subsequent_indent="# ")
-
-
-def rebinds_model(snippet: str) -> bool:
-    names = (node for node in ast.walk(ast.parse(snippet)) if isinstance(node, ast.Name))
-    return any(name.id == "model" and isinstance(name.ctx, ast.Store) for name in names)
 
 
 def import_keras(model: Model) -> str:

@@ -20,8 +20,9 @@ from placement_audit.errors import AuditError
 from placement_audit.report.model import Report
 from placement_audit.rewrites import proposal, saved
 from placement_audit.rewrites.copy import copy_model
-from placement_audit.rewrites.editor import ModelEditor, as_tensors, edited, find_layers, on_cpu
+from placement_audit.rewrites.editor import ModelEditor, as_tensors, find_layers, on_cpu
 from placement_audit.rewrites.proposal import Proposal, Situation, involves_float64
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets.defects import defects_of
 from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
 
@@ -31,60 +32,70 @@ _OTHER_OUTPUTS = {"activation", "recurrent_activation", "reset_after"}
 
 def fuse_recurrent(model: Model, *, layers: Iterable[str]) -> Any:
     """A copy of the model in which the LSTMs and GRUs in `layers` have the arguments that the fused kernel needs."""
-    return edited(model, functools.partial(_fuse, labels=layers))
+    editor = ModelEditor(model)
+    for layer in find_layers(editor.model, layers):
+        if not any(map(_has_fused_cell, descendants(layer))):
+            raise AuditError(f'The layer "{layer.name}" is no LSTM or GRU, so it has no fused kernel.')
+        for rnn in filter(_could_fuse, _with_templates(_unwrapped(layer))):
+            _rebuild(editor, rnn, "recurrent", arguments=_changes(rnn))
+    return editor.finished()
 
 
 def unfuse_recurrent(model: Model, *, layers: Iterable[str]) -> Any:
     """A copy of the model in which the LSTMs and GRUs in `layers` are built from their cells, and so run as loops."""
-    return edited(model, functools.partial(_unfuse, labels=layers))
+    editor = ModelEditor(model)
+    for layer in find_layers(editor.model, layers):
+        rnns = [p for p in _with_templates(descendants(layer)) if is_a(p, "LSTM", "GRU") and is_stock(type(p))]
+        if not rnns:
+            raise AuditError(f'The layer "{layer.name}" holds none of Keras\'s own LSTMs and GRUs.')
+        for rnn in rnns:
+            _rebuild(editor, rnn, "from-cell")
+    return editor.finished()
+
+
+def _with_templates(layers: list[Any]) -> list[Any]:
+    """Keras 2's Bidirectional saves the RNN that it was given, which never runs, in place of its own two."""
+    templates = [vars(layer).get("layer") for layer in layers if is_a(layer, "Bidirectional")]
+    return list(unique([*templates, *layers]))
+
+
+def _rebuild(editor: ModelEditor, rnn: Any, edit: str, **arguments: Any) -> None:
+    if saved.is_rebuilt_by_code(editor.model, rnn):
+        saved.remember(editor.model, rnn, edit, **arguments)
+    editor.inherit(saved.EDITS[edit](rnn, **arguments))
 
 
 def propose(report: Report, case: Situation) -> Iterator[Proposal]:
-    yield from _for_masks(report, case.model)
-    yield from _for_speed(report, case)
-
-
-def _for_masks(report: Report, model: Model) -> Iterator[Proposal]:
     findings = tuple(finding for finding in report.findings if proposal.defect_of(finding) == IGNORED_MASK.name)
-    if labels := list(dict.fromkeys(label for finding in findings for label in finding.layers)):
+    if labels := unique(label for finding in findings for label in finding.layers):
         yield Proposal(
             "build the layer from its cell, which honours the mask, also once saved",
-            proposal.rewrite_call("unfuse_recurrent", model, layers=labels),
+            proposal.rewrite_call("unfuse_recurrent", case.model, layers=labels),
             findings,
             "It then runs as a loop, which is slower on the GPU.",
         )
+    yield from _for_speed(report, case)
 
 
 def _for_speed(report: Report, case: Situation) -> Iterator[Proposal]:
     """One rewrite for each set of changes, so that a harmless one does not wait on one that alters training."""
     codes = ("slow-recurrent", "cpu-fallback")
-    slow = [label for finding in report.findings if finding.code in codes for label in finding.layers]
-    layers = named_layers(case.model) if slow else {}
-    is_masked = has_masks(case.model) if slow else False
-    if is_masked and _ignores_masks(case):
-        return
-    by_changes: dict[str, list[str]] = {}
-    for label in dict.fromkeys(slow):
-        rnns = _fusable(layers[label]) if label in layers else []
-        if rnns:
-            by_changes.setdefault(_describe(rnns[0]), []).append(label)
-    for description, labels in by_changes.items():
-        changed = {name for label in labels for rnn in _fusable(layers[label]) for name in _changes(rnn)}
-        findings = tuple(
-            finding
-            for finding in report.findings
-            if finding.code in codes and set(finding.layers) & set(labels) and not involves_float64(report, finding)
-        )
-        if not findings:
-            continue
+    slow = [finding for finding in report.findings if finding.code in codes and not involves_float64(report, finding)]
+    layers, is_masked = named_layers(case.model), has_masks(case.model)
+    if is_masked and not case.rewritten and IGNORED_MASK in defects_of(case.target):
+        return  # the fused kernel would trade a slow step for wrong numbers
+    blamed = (label for finding in slow for label in finding.layers if label in layers)
+    rnns = {label: list(filter(_could_fuse, _unwrapped(layers[label]))) for label in blamed}
+    for labels in grouped(filter(rnns.get, rnns), lambda label: _describe(rnns[label][0])):
+        changed = {name for label in labels for rnn in rnns[label] for name in _changes(rnn)}
         details = (
             "The layer then computes another function: train it anew." if changed & _OTHER_OUTPUTS else "",
             "Masked sequences must be padded on the right, and none may be empty." if is_masked else "",
         )
         yield Proposal(
-            title=f"regain the fused kernel with {description}",
+            title=f"regain the fused kernel with {_describe(rnns[labels[0]][0])}",
             snippet=proposal.rewrite_call("fuse_recurrent", case.model, layers=labels),
-            findings=findings,
+            findings=tuple(finding for finding in slow if set(finding.layers) & set(labels)),
             detail=" ".join(filter(None, details)),
             keeps_outputs=not changed & _OTHER_OUTPUTS,
             keeps_algorithm=changed <= _SAME_ALGORITHM,
@@ -103,11 +114,6 @@ def has_masks(model: Model) -> bool:
     return any(getattr(layer, "mask_zero", is_a(layer, "Masking")) for layer in descendants(model))
 
 
-def _ignores_masks(case: Situation) -> bool:
-    """Whether the fused kernel would trade a slow step for wrong numbers."""
-    return not case.rewritten and IGNORED_MASK in defects_of(case.target)
-
-
 def _bad_padding(model: Model, x: Any, labels: list[str]) -> str:
     """Keras 2 falls back to the loop on a mask that the fused kernel cannot take, but Keras 3 raises."""
     copy = copy_model(model, on_cpu=True)
@@ -123,10 +129,13 @@ def _bad_padding(model: Model, x: Any, labels: list[str]) -> str:
     return ""
 
 
-def _fusable(layer: Layer) -> list[Any]:
-    """The RNNs in a layer that miss the fused kernel and could have it."""
-    inside = descendants(layer) if is_a(layer, "Bidirectional", "TimeDistributed") else [layer]
-    return [rnn for rnn in inside if _has_fused_cell(rnn) and (_changes(rnn) or not is_a(rnn, "LSTM", "GRU"))]
+def _unwrapped(layer: Layer) -> list[Any]:
+    return descendants(layer) if is_a(layer, "Bidirectional", "TimeDistributed") else [layer]
+
+
+def _could_fuse(layer: Any) -> bool:
+    """Whether it is an RNN that misses the fused kernel and could have it."""
+    return _has_fused_cell(layer) and bool(_changes(layer) or not is_a(layer, "LSTM", "GRU"))
 
 
 def _has_fused_cell(layer: Any) -> bool:
@@ -146,32 +155,3 @@ def _describe(rnn: Any) -> str:
         cell = type(rnn.cell).__name__
         parts.insert(0, f"{cell.removesuffix('Cell')} in place of RNN({cell})")
     return ", ".join(parts)
-
-
-def _unfuse(editor: ModelEditor, labels: Iterable[str]) -> None:
-    for layer in editor.layers(labels):
-        rnns = [part for part in descendants(layer) if is_a(part, "LSTM", "GRU") and is_stock(type(part))]
-        if not rnns:
-            raise AuditError(f'The layer "{layer.name}" holds none of Keras\'s own LSTMs and GRUs.')
-        template = vars(layer).get("layer")  # Keras 2's Bidirectional saves this in place of its two RNNs
-        if is_a(template, "LSTM", "GRU") and all(template is not rnn for rnn in rnns):
-            saved.from_cell(template)
-        for rnn in rnns:
-            if saved.is_rebuilt_by_code(editor.model, rnn):
-                saved.remember(editor.model, rnn, "from-cell")
-            editor.inherit(saved.from_cell(rnn))
-
-
-def _fuse(editor: ModelEditor, labels: Iterable[str]) -> None:
-    for layer in editor.layers(labels):
-        if not any(map(_has_fused_cell, descendants(layer))):
-            raise AuditError(f'The layer "{layer.name}" is no LSTM or GRU, so it has no fused kernel.')
-        rnns = _fusable(layer)
-        template = vars(layer).get("layer")  # Keras 2's Bidirectional saves this in place of its two RNNs
-        if rnns and template is not None and all(template is not rnn for rnn in rnns):
-            saved.recurrent(template, _changes(template))
-        for rnn in rnns:
-            changes = _changes(rnn)
-            if saved.is_rebuilt_by_code(editor.model, rnn):
-                saved.remember(editor.model, rnn, "recurrent", arguments=changes)
-            editor.inherit(saved.recurrent(rnn, changes))

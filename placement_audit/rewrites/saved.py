@@ -31,7 +31,7 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model, is_a, is_stock, is_stock_module
 from placement_audit.compat.variables import recreate
 from placement_audit.errors import AuditError
-from placement_audit.rewrites.editor import WeightMapping
+from placement_audit.rewrites.editor import WeightMapping, replace_layer
 from placement_audit.rewrites.equivalents import check_names, equivalent_ops
 
 Step = str | int  # an attribute's name, a dict's key or a list's index
@@ -71,24 +71,17 @@ def recurrent(layer: Any, arguments: dict[str, Any]) -> list[WeightMapping]:
         config = {**layer.cell.get_config(), **config}
         del config["cell"]
     new = cls.from_config({**config, **arguments})
-    mappings = []
-    if layer.built:
-        batch = tf.nest.flatten(layer.states)[0].shape[0] if layer.stateful else None
-        with tf.init_scope(), tf.name_scope(layer.name):
-            new.build((batch, None, layer.cell.kernel.shape[0]))
-        mappings = [WeightMapping(getattr(new.cell, name), getattr(layer.cell, name)) for name in _KERNELS]
-        if layer.cell.bias is None:
-            new.cell.bias.assign(np.zeros(new.cell.bias.shape, new.cell.bias.numpy().dtype))
-        elif len(new.cell.bias.shape) > len(layer.cell.bias.shape):  # reset_after adds a recurrent bias
-            mappings.append(WeightMapping(new.cell.bias, layer.cell.bias, lambda bias: np.stack([bias, bias * 0])))
-        else:
-            mappings.append(WeightMapping(new.cell.bias, layer.cell.bias))
-        if layer.stateful:
-            mappings += map(WeightMapping, tf.nest.flatten(new.states), tf.nest.flatten(layer.states))
-        for mapping in mappings:
-            mapping.new.assign(mapping.transform(mapping.old.numpy()))
-    objects.replace_in_place(layer, new)
-    return mappings
+    if not layer.built:
+        return replace_layer(layer, new, [])
+    mappings = _build_like(new, layer)
+    mappings += (WeightMapping(getattr(new.cell, name), getattr(layer.cell, name)) for name in _KERNELS)
+    if layer.cell.bias is None:
+        new.cell.bias.assign(np.zeros(new.cell.bias.shape, new.cell.bias.numpy().dtype))
+    elif len(new.cell.bias.shape) > len(layer.cell.bias.shape):  # reset_after adds a recurrent bias
+        mappings.append(WeightMapping(new.cell.bias, layer.cell.bias, lambda bias: np.stack([bias, bias * 0])))
+    else:
+        mappings.append(WeightMapping(new.cell.bias, layer.cell.bias))
+    return replace_layer(layer, new, mappings)
 
 
 def from_cell(layer: Any) -> list[WeightMapping]:
@@ -96,25 +89,24 @@ def from_cell(layer: Any) -> list[WeightMapping]:
     rnn = adapter_for(layer).api.layers.RNN
     new = rnn(**{**rnn.get_config(layer), "cell": layer.cell})
     new.activity_regularizer = layer.activity_regularizer
-    mappings: list[WeightMapping] = []
-    if layer.built:
-        batch = tf.nest.flatten(layer.states)[0].shape[0] if layer.stateful else None
-        leading = (None, batch) if getattr(layer, "time_major", False) else (batch, None)
-        with tf.init_scope():
-            new.build((*leading, layer.cell.kernel.shape[0]))
-        if layer.stateful:
-            mappings += map(WeightMapping, tf.nest.flatten(new.states), tf.nest.flatten(layer.states))
-        for mapping in mappings:
-            mapping.new.assign(mapping.old.numpy())
-    objects.replace_in_place(layer, new)
-    return mappings
+    return replace_layer(layer, new, _build_like(new, layer) if layer.built else [])
+
+
+def _build_like(new: Any, old: Any) -> list[WeightMapping]:
+    """Build an RNN for the inputs of another. Returns the mappings of the states that it keeps between calls."""
+    states = tf.nest.flatten(old.states) if old.stateful else []
+    batch = states[0].shape[0] if states else None
+    leading = (None, batch) if getattr(old, "time_major", False) else (batch, None)
+    with tf.init_scope(), tf.name_scope(old.name):
+        new.build((*leading, old.cell.kernel.shape[0]))
+    return list(map(WeightMapping, tf.nest.flatten(new.states), states))
 
 
 _KERNELS = ("kernel", "recurrent_kernel")
 EDITS: dict[str, Callable[..., Any]] = {"pin": pin, "float32": float32, "recurrent": recurrent, "from-cell": from_cell}
 
 
-def path_along(route: Sequence[Any]) -> list[Step]:
+def _path_along(route: Sequence[Any]) -> list[Step]:
     """The attributes that lead along a chain of layers. Names would not do: Keras numbers them anew on loading."""
     path: list[Step] = []
     for parent, child in itertools.pairwise(route):
@@ -123,17 +115,17 @@ def path_along(route: Sequence[Any]) -> list[Step]:
     return path
 
 
-def when_present(holder: Any, path: Sequence[Step], action: Callable[[Any], Any]) -> None:
+def _when_present(holder: Any, path: Sequence[Step], action: Callable[[Any], Any]) -> None:
     """Call `action` on the layer at the end of `path`, as soon as it exists: `build` may be what makes it."""
     item: Any = holder
     for position, step in enumerate(path):
         item = _content(item).get(step)
         if item is None:
             if not holder.built:
-                objects.after_build(holder, lambda built: when_present(built, path, action))
+                objects.after_build(holder, lambda built: _when_present(built, path, action))
             return
         if is_a(item, "Layer"):
-            when_present(item, path[position + 1 :], action)
+            _when_present(item, path[position + 1 :], action)
             return
     action(item)
 
@@ -196,7 +188,7 @@ class Rewritten:
         _register(keras)  # for the layers inside, if this Keras was imported after this module
         layer = _deserialize(keras, module, name, registered_name, config, custom_objects)
         for path, edit, arguments in planned:
-            when_present(layer, path, functools.partial(edit, **arguments))
+            _when_present(layer, path, functools.partial(edit, **arguments))
         _extend(layer, record["ops"], record["edits"])
         return layer
 
@@ -224,7 +216,7 @@ def use_equivalents(model: Model, layer: Layer, names: Iterable[str]) -> None:
 def remember(model: Model, layer: Layer, edit: str, **arguments: Any) -> None:
     """Have the edit, which the caller has made, made again when the model is loaded."""
     for route in _from_owners(model, layer):
-        _extend(route[0], [], [[path_along(route), edit, arguments]])
+        _extend(route[0], [], [[_path_along(route), edit, arguments]])
     _announce(model)
 
 

@@ -34,6 +34,7 @@ class Transform:
     bound: str = ""  # past which it refuses, such as "n up to 4,096"
     differs: str = ""  # how its result may differ where the original's is infinite or NaN. A finite one never may
     causes: tuple[str, ...] = ()  # each `Cause` that it removes whole, and not op by op: "kind" or "kind:detail"
+    takes_along: Callable[[str, str | None], bool] = lambda op, dtype: False  # whether another op goes with its `ops`
 
     @property
     def replaces_missing_kernel(self) -> bool:

@@ -117,6 +117,13 @@ def test_python_that_must_run_each_turn_is_never_moved_into_the_function(check, 
 
 
 @pytest.mark.once
+def test_a_line_that_is_commented_out_at_the_margin_moves_with_the_step(check):
+    source = program(LOOPS["statements"]).replace("    gradients = ", "# print(loss)\n    gradients = ")
+    (advice,) = advice_in(check(source).report)
+    assert "def train_step(" in advice.snippet and compile(pasted(source, advice.snippet), "pasted", "exec")
+
+
+@pytest.mark.once
 def test_the_fallbacks_on_a_loops_lines_are_one_finding(check):
     source = program("""
         model = build()

@@ -15,8 +15,8 @@ from unittest import mock
 import numpy as np
 
 from placement_audit import AuditError, audit
-from placement_audit.fixes.equivalence import load_back
-from placement_audit.fixes.verifier import remains
+from placement_audit.fixes.cpu_run import load_back
+from placement_audit.rewrites.proposal import remains
 from placement_audit.transforms import gate
 from tests.standin import Case
 from tests.standin.zoo.parts import CASES

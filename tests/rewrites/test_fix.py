@@ -11,7 +11,7 @@ import tensorflow as tf
 from placement_audit import AuditError, audit, fix
 from placement_audit.compat import optimizers
 from placement_audit.compat.variables import is_pinned
-from placement_audit.fixes.fixer import save_fixed
+from placement_audit.fixes.shipping import save_fixed
 from tests.conftest import keras_major
 from tests.rewrites import models
 from tests.rewrites.expected import EXPECTED, HAS_COUNTERPARTS, selection

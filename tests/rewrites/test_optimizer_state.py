@@ -6,7 +6,8 @@ from tensorflow import keras
 
 from placement_audit import AuditError, fix
 from placement_audit.compat.tensorflow import legacy_optimizers_fail_to_load
-from placement_audit.fixes.fixer import restore_optimizer, save_fixed
+from placement_audit.fixes.model_files import restore_optimizer
+from placement_audit.fixes.shipping import save_fixed
 
 pytestmark = pytest.mark.tensorflow
 

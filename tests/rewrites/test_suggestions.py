@@ -319,6 +319,22 @@ def test_any_layer_name_stays_a_string_in_a_snippet(name):
     assert eval(proposal.call("list", proposal.literal(names))) == names
 
 
+@pytest.mark.parametrize("number", [np.float64(0.5), np.float32(0.25), np.int64(3), float("inf"), -np.inf])
+def test_any_number_is_written_so_that_it_needs_no_import(number):
+    assert eval(proposal.literal([number]), {}) == [number]
+
+
+@pytest.mark.parametrize(("rewrite", "kind"), [("fuse_recurrent", "GRU"), ("unfuse_recurrent", "RNN")])
+def test_an_rnn_in_two_wrappers_is_rewritten_and_saved_so(rewrite, kind):
+    wrapped = layers.TimeDistributed(layers.Bidirectional(layers.GRU(2, unroll=kind == "GRU")), name="wrapped")
+    model = keras.Sequential([keras.Input((2, 3, 4)), wrapped])
+    rewritten = getattr(rewrites, rewrite)(model, layers=["wrapped"])
+    for each in (rewritten, keras.Sequential.from_config(rewritten.get_config())):
+        rnn = each.get_layer("wrapped").layer.forward_layer
+        assert (type(rnn).__name__, rnn.unroll) == (kind, False)
+    np.testing.assert_allclose(rewritten(np.ones((1, 2, 3, 4))), model(np.ones((1, 2, 3, 4))), atol=1e-6)
+
+
 def test_loss_scaling_is_fixed_by_training_in_float32():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:

@@ -12,6 +12,7 @@ from placement_audit.fixes.verifier import Verifier
 from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.targets import resolve
 from tests.rewrites import models
+from tests.rewrites.expected import HAS_COUNTERPARTS
 from tests.rewrites.models import keras, layers
 
 pytestmark = pytest.mark.tensorflow
@@ -232,3 +233,14 @@ def test_a_custom_train_step_leaves_its_globals_as_they_were(cls, effects):
     assert [done.effect for done in result.applied] == effects
     assert effects or "`OUTSIDE_OPTIMIZER`" in result.unfixed[0].reason
     assert (float(LOSS_TRACKER.count.numpy()), int(OUTSIDE_OPTIMIZER.iterations.numpy())) == (0, 0)
+
+
+@pytest.mark.keras2
+@pytest.mark.skipif(not HAS_COUNTERPARTS, reason="Keras swaps the optimizer for its legacy counterpart")
+def test_a_defect_that_is_certain_to_abort_is_neither_brought_in_nor_passed_over():
+    verifier = verifier_for(*models.embedding(keras.optimizers.legacy.RMSprop(momentum=0.9)))
+    counterpart = next(r for r in proposals(verifier.report, verifier.case, []) if r.id == "counterpart-optimizer")
+    assert verifier.attempt(counterpart).rejection_reason == "it brings known-defect (ResourceApplyRMSProp)"
+
+    result = fix(*models.embedding(keras.optimizers.RMSprop(momentum=0.9, jit_compile=False)), target="metal")
+    assert "known-defect" in [finding.code for finding, _ in result.unfixed]

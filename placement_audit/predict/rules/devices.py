@@ -69,6 +69,7 @@ def _finding(context: RuleContext, problems: list[Problem]) -> Finding:
 _SAME_SCOPE = Suggestion(
     'build and compile the model under the same tf.device("CPU") as the step, or hide the GPU',
     detail="A variable stays on the device on which it was made.",
+    id="same-scope",
 )
 
 

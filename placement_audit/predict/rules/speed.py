@@ -94,7 +94,7 @@ def _for_arguments(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
     suggestions = []
     if obstacles and context.trace.step == "call":  # a model gets a rewrite instead, which can be checked
         fixes = [f"use {_BARE_CELLS[each]} for {each}" if each in _BARE_CELLS else f"drop {each}" for each in obstacles]
-        suggestions.append(Suggestion(f"{listed(fixes)}, to regain the fused kernel"))
+        suggestions.append(Suggestion(f"{listed(fixes)}, to regain the fused kernel", id="fused-rnn"))
     return _finding(context, layers, message, notes, op_types=(fused_op,), suggestions=tuple(suggestions))
 
 

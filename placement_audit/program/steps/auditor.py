@@ -24,7 +24,6 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Nest
 from placement_audit.errors import AuditError
 from placement_audit.fixes.eager_edits import EagerCode
-from placement_audit.fixes.shipping import report_as_loaded
 from placement_audit.graph.trace import Step, Trace
 from placement_audit.predict import pipeline
 from placement_audit.predict.rules.context import RuleContext
@@ -39,7 +38,7 @@ from placement_audit.support import phrases
 from placement_audit.support.garbage_collection import collector_paused
 from placement_audit.support.iterables import unique
 from placement_audit.targets import Target, resolve
-from placement_audit.tracing import op_provenance
+from placement_audit.tracing import op_provenance, trace_as_loaded
 from placement_audit.tracing.emulation import as_this_machine, emulate_in_all_threads
 from placement_audit.tracing.session import as_eager, functions_traced
 from placement_audit.transforms import gate
@@ -217,7 +216,7 @@ class StepAuditor:
         self._saved.add(subject)
         try:
             with self.tracing(f"saved model {path}"):
-                report = report_as_loaded(subject, inputs, None, "predict", self.target)
+                report = pipeline.predict(trace_as_loaded(subject, inputs, None, "predict", self.target), self.target)
         except AuditError as error:
             self.session.note(f"The model that is saved at {user_place()} was not audited: {error}", False)
             return

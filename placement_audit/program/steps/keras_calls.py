@@ -81,7 +81,8 @@ class SingleModel:
                 return compare(subject, *inputs, batch_sizes=job.batch_sizes, rewrite=job.rewrite)
         if isinstance(job, FixJob):
             from placement_audit.api import fix
-            from placement_audit.fixes.fixer import loads_uncompiled, save_fixed
+            from placement_audit.fixes.cpu_run import loads_uncompiled
+            from placement_audit.fixes.shipping import save_fixed
 
             with (
                 contextlib.redirect_stderr(self._terminal),

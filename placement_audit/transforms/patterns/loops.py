@@ -41,6 +41,8 @@ def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
     "loops",
     triggers=("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", *CALLS),
     ops=("TensorListFromTensor", "TensorListGetItem", "TensorListPopBack", "TensorListStack"),
+    # Its lists, and the work on shapes and masks that it repeats.
+    takes_along=lambda op, dtype: "TensorList" in op or dtype in ("variant", "int32", "bool"),
     title="unroll a loop of known length and its gradient, so that they need no TensorList",
     bound=f"{MAX_STEPS} steps, and {MAX_NODES:,} nodes in one function",
     example=_example,

@@ -219,6 +219,7 @@ def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
     is_a_choice=True,
     triggers=(*_TRANSFORMS, "Complex"),
     ops=(*_TRANSFORMS, "Complex", "ComplexAbs", "Real", "Imag", "Conj"),
+    takes_along=lambda op, dtype: op in SPLIT_OPS and (dtype == "complex64" or op == "Cast"),
     title="compute with real and imaginary parts apart, and Fourier transforms as matrix products",
     bound=f"a length of {MAX_LENGTH:,}",
     differs="where a complex result is infinite or NaN, it can be the other of the two",
