@@ -16,6 +16,7 @@ import click
 from placement_audit.cli.output import Output, write
 from placement_audit.errors import AuditError
 from placement_audit.support import files, phrases
+from placement_audit.support.iterables import unique
 from placement_audit.targets import KernelTable, Target, builtin, op_lookup, releases, resolve, snapshots
 from placement_audit.targets.op_lookup import Signature
 from placement_audit.transforms import registry, selection
@@ -78,7 +79,7 @@ def _on_target(target: Target, names: Sequence[str]) -> _Answer:
     else:
         found = op_lookup.supported(target.kernels)
         lines = [f"{len(found)} ops have a GPU kernel in {target.name}:", *_columns(found)]
-        ops = list(selection.fixable(sorted(registry.by_op().keys() - found.keys()), target))
+        ops = selection.fixable(sorted(registry.by_op().keys() - found.keys()), target)
         summary = f"enable_rewrites() has a rewrite for {len(ops)} ops that have none: {', '.join(ops)}"
         notes = textwrap.wrap(summary, 100, subsequent_indent="  ")
     if not target.has_gpu:
@@ -110,29 +111,27 @@ def _difference(old: Target, new: Target, names: Sequence[str]) -> _Answer:
     return lines, {"old": old.name, "new": new.name, "changes": data}
 
 
-def _known_ops(names: Sequence[str], targets: Sequence[Target]) -> list[str]:
-    """The ops that the names mean: `einsum` and `tf.raw_ops.Einsum` are `Einsum`, and `top_k_v2` is `TopKV2`."""
-    if all(any(target.kernels.knows(name) for target in targets) for name in names):
-        return list(dict.fromkeys(names))  # spared from listing every op of every target
+def _known_ops(names: Sequence[str], targets: Sequence[Target]) -> Sequence[str]:
+    return unique(
+        name if any(target.kernels.knows(name) for target in targets) else _meant(name, targets) for name in names
+    )
+
+
+def _meant(name: str, targets: Sequence[Target]) -> str:
+    """`einsum` and `tf.raw_ops.Einsum` mean `Einsum`, and `top_k_v2` means `TopKV2`."""
     every = {op for target in targets for op in target.kernels.ops()}
     by_spelling = {_plain(op): op for op in sorted(every, reverse=True)}  # `Send` wins over `_Send`
-    found = []
-    for name in names:
-        if name not in every and _plain(name) not in by_spelling:
-            near = [by_spelling[spelling] for spelling in _near(_plain(name), list(by_spelling))]
-            hint = f"did you mean {', '.join(near)}?" if near else "`placement-audit ops` lists those of the GPU."
-            raise AuditError(f"No kernel is registered for an op called {name[:80]!r}; {hint}")
-        found.append(name if name in every else by_spelling[_plain(name)])
-    return list(dict.fromkeys(found))
+    if (word := _plain(name)) in by_spelling:
+        return by_spelling[word]
+    containing = sorted((spelling for spelling in by_spelling if len(word) > 2 and word in spelling), key=len)
+    near = unique(containing[:5] + difflib.get_close_matches(word, by_spelling, n=3, cutoff=0.7))[:6]
+    listed = ", ".join(by_spelling[spelling] for spelling in near)
+    hint = f"did you mean {listed}?" if near else "`placement-audit ops` lists those of the GPU."
+    raise AuditError(f"No kernel is registered for an op called {name[:80]!r}; {hint}")
 
 
 def _plain(name: str) -> str:
     return name.rpartition(".")[2].replace("_", "").strip().lower()
-
-
-def _near(word: str, spellings: list[str]) -> list[str]:
-    containing = sorted((spelling for spelling in spellings if len(word) > 2 and word in spelling), key=len)
-    return list(dict.fromkeys(containing[:5] + difflib.get_close_matches(word, spellings, n=3, cutoff=0.7)))[:6]
 
 
 def _span(newest_first: list[str]) -> str:

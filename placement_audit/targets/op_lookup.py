@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from placement_audit.support.iterables import grouped
 from placement_audit.targets.kernels import DTYPE_NAMES, Kernel, Value
 from placement_audit.targets.table import KernelTable, merge_rows
 
@@ -70,15 +71,12 @@ def _rank(kernel: Kernel) -> tuple[bool, int]:
 
 
 def _merged(cases: set[Signature]) -> list[Signature]:
-    families: dict[tuple[tuple[str, ...], tuple[str, ...]], set[tuple[frozenset[Value], ...]]] = {}
-    for case in cases:
-        names = tuple(attr for attr, _ in case.attrs)
-        families.setdefault((names, case.host_memory), set()).add(tuple(frozenset(values) for _, values in case.attrs))
-    merged = [
-        Signature(tuple(zip(names, (tuple(sorted(values, key=_order)) for values in row), strict=True)), host_memory)
-        for (names, host_memory), rows in families.items()
-        for row in merge_rows(rows, len(names))
-    ]
+    merged = []
+    for family in grouped(cases, lambda case: (tuple(dict(case.attrs)), case.host_memory)):
+        names = list(dict(family[0].attrs))
+        for row in merge_rows({tuple(frozenset(values) for _, values in case.attrs) for case in family}, len(names)):
+            columns = (tuple(sorted(values, key=_order)) for values in row)
+            merged.append(family[0]._replace(attrs=tuple(zip(names, columns, strict=True))))
     return sorted(merged, key=lambda signature: (len(signature.host_memory), str(signature)))
 
 

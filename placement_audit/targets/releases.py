@@ -66,13 +66,13 @@ FAULTY_COPIES_NOTE = (
 FIRST_MACOS_WITH_BFLOAT16 = "14"
 """Metal's graph library has had the type since then. The plugin registers its bfloat16 kernels on any macOS."""
 
-LAST_X86_TENSORFLOW = "2.12"
+LAST_X86_TENSORFLOW = (2, 12)
 """The last `tensorflow-macos` with a wheel for Intel Macs. Up to it, each pair has such wheels."""
 
 # From this plugin on: the first and last TensorFlow that export every symbol that it needs.
 _LINKS_WITH = {"1.2": ("2.12", "2.19"), "0.8": ("2.12", "2.17"), "0.7": ("2.11", "2.17"), "0": ("2.5", "2.10")}
 
-FIRST_ARM_TENSORFLOW = "2.13"
+FIRST_ARM_TENSORFLOW = (2, 13)
 """Before it, the package for Apple silicon is `tensorflow-macos`."""
 
 
@@ -93,7 +93,7 @@ def leaves_numpy_open(tensorflow: str) -> bool:
 
 def requirements(plugin_version: str, tensorflow: str) -> tuple[str, ...]:
     """What pip needs for a pair. The TensorFlow is given in full, or as "2.18" for its last patch."""
-    package = "tensorflow" if order(tensorflow) >= order(FIRST_ARM_TENSORFLOW) else "tensorflow-macos"
+    package = "tensorflow" if order(tensorflow) >= FIRST_ARM_TENSORFLOW else "tensorflow-macos"
     is_release = tensorflow.count(".") == 2 and tensorflow.replace(".", "").isdigit()
     version = tensorflow if is_release else f"{minor(tensorflow)}.*"
     numpy = ("numpy<2",) if leaves_numpy_open(tensorflow) else ()

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from placement_audit.codes import Cause
 from placement_audit.report.model import Finding, Suggestion
+from placement_audit.support.iterables import unique
 from placement_audit.targets import releases, wheels
-from placement_audit.targets.releases import WHEEL_PYTHONS, minor, order
+from placement_audit.targets.releases import PLUGINS, WHEEL_PYTHONS, minor, order
 from placement_audit.targets.wheels import TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, Need, Published, Range, Request
 
 NEVER_ON_A_MAC = ("tensorflow-gpu", "tensorflow-intel")
@@ -25,20 +26,14 @@ class MacSetup(NamedTuple):
     python_is_x86: bool = False
     apple_silicon: bool | None = None
 
-    @property
-    def under_rosetta(self) -> bool:
-        return self.python_is_x86 and bool(self.apple_silicon)
-
     def working_pairs(self) -> list[releases.Pair]:
         """The plugins and TensorFlows that install into this Python and work there, oldest first."""
+        fitting = {each.version for each in PLUGINS if self.has_python(each.pythons) and self.has_macos(each.macos)}
         return [
-            (plugin.version, tensorflow)
-            for plugin in releases.PLUGINS
-            for tensorflow in plugin.tensorflows
-            if (plugin.version, tensorflow) in releases.SOUND_PAIRS and not self.under_rosetta
-            if self.has_python(plugin.pythons) and self.has_python(wheels.tensorflow_pythons(tensorflow))
-            if self.has_macos(plugin.macos)
-            if not self.python_is_x86 or order(tensorflow) <= order(releases.LAST_X86_TENSORFLOW)
+            (plugin, tensorflow)
+            for plugin, tensorflow in releases.SOUND_PAIRS
+            if plugin in fitting and self.has_python(wheels.tensorflow_pythons(tensorflow))
+            if not self.python_is_x86 or (not self.apple_silicon and order(tensorflow) <= releases.LAST_X86_TENSORFLOW)
         ]
 
     def with_any_python(self) -> MacSetup:
@@ -84,7 +79,7 @@ def refusal(request: Request, mac: MacSetup, *fixes: Suggestion) -> Finding:
     return incompatible("conflict", message, _clashes(named, mac), *fixes)
 
 
-def _clashes(asked: Sequence[Need], mac: MacSetup) -> list[str]:
+def _clashes(asked: Sequence[Need], mac: MacSetup) -> Sequence[str]:
     """What the releases for one requirement ask for, where that rules out those for another."""
     solutions = filter(None, (mac.solve(Request((need,))) for need in asked))
     picked = [(release, python) for python, solution in solutions for release in solution.values()]
@@ -95,7 +90,7 @@ def _clashes(asked: Sequence[Need], mac: MacSetup) -> list[str]:
         if any(other.name == need.name and other.version not in need.allowed for other, _ in picked)
     ]
     direct = [(release, need) for release, need in clashes if any(need.name == each.name for each in asked)]
-    return list(dict.fromkeys(f"{release} requires {need}" for release, need in direct or clashes))[:MAX_NOTES]
+    return unique(f"{release} requires {need}" for release, need in direct or clashes)[:MAX_NOTES]
 
 
 def unavailable(need: Need, mac: MacSetup) -> Finding | None:
@@ -176,7 +171,7 @@ def new_environment(mac: MacSetup, held: Mapping[str, Range], tensorflow: str | 
         updated = new_environment(mac._replace(macos=None), held, tensorflow)
         return replace(updated, title=f"update macOS, then {updated.title}")
     title = f"make a new environment with Python {found.python}"
-    if mac.under_rosetta:
+    if mac.python_is_x86 and mac.apple_silicon:
         title = f"install an arm64 Python {found.python}, and make a new environment with it"
     activated = f"python{found.python} -m venv .venv-metal\nsource .venv-metal/bin/activate"
     return Suggestion(title, f"{activated}\n{releases.pip_install(*found.requirements)}", id="new-environment")

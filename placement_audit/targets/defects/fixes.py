@@ -61,14 +61,14 @@ OPTIONS_OFF = Fix(
 WITHOUT_PASS = (REWRITE, SWITCH_OFF, OPTIONS_OFF)
 
 
-def on_cpu(statement: str, probe: ProbeFunction | None = None) -> Fix:
+def on_cpu(statement: str, probe: ProbeFunction) -> Fix:
     """The fix that puts one statement under a CPU scope."""
     return Fix(
         "on-cpu",
         "run this op on the CPU",
         f'with tf.device("CPU"):\n    {statement}',
         "Its inputs and its result are then copied between the devices.",
-        run=functools.partial(_under_cpu_scope, probe) if probe else None,
+        run=functools.partial(_under_cpu_scope, probe),
     )
 
 

@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from placement_audit.support import process
+from placement_audit.support.iterables import unique
 from placement_audit.targets import live, wheels
 from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, Range, Request
 from placement_audit.troubleshoot.installing import MacSetup
 
 COMMUNITY_PLUGIN = "tensorflow-metal-plugin"
-PACKAGES = tuple(dict.fromkeys([*TENSORFLOWS_AND_PLUGIN, COMMUNITY_PLUGIN, *wheels.table()]))
+PACKAGES = unique([*TENSORFLOWS_AND_PLUGIN, COMMUNITY_PLUGIN, *wheels.table()])
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import configparser
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import NormalizedName, canonicalize_name
 
 from placement_audit.errors import AuditError
+from placement_audit.support.iterables import reachable
 from placement_audit.targets.wheels import TENSORFLOWS, Range
 from placement_audit.troubleshoot.environment import setup_py
 from placement_audit.troubleshoot.environment.installed import PACKAGES
@@ -168,18 +169,16 @@ def _add_options(declared: Declared, options: dict[str, Any], project: str) -> N
     if len(lists) > _MAX_OPTIONS:
         raise ValueError(f"it has over {_MAX_OPTIONS} extras or groups")
     for option in lists:
-        reached = [option]
-        for name in reached:
-            taken_in = (other for line in lists.get(name, ()) for other in _taken_in(line, project))
-            reached += [other for other in dict.fromkeys(taken_in) if other not in reached]
+        reached = reachable([option], lambda name: _taken_in(lists.get(name, []), project))
         add_lines(declared, (text(line) for name in reached for line in lists.get(name, ())), in_option(option))
 
 
-def _taken_in(line: Any, project: str) -> list[NormalizedName]:
-    named = re.match(r"([\w.-]+) *\[([^\]]*)\]", text(line))
-    is_own = named and canonicalize_name(named[1]) == canonicalize_name(project)
-    names = named[2] if named and is_own else text(mapping(line).get("include-group"))
-    return [canonicalize_name(name.strip()) for name in names.split(",") if name]
+def _taken_in(lines: list[Any], project: str) -> Iterator[NormalizedName]:
+    for line in lines:
+        named = re.match(r"([\w.-]+) *\[([^\]]*)\]", text(line))
+        is_own = named and canonicalize_name(named[1]) == canonicalize_name(project)
+        names = named[2] if named and is_own else text(mapping(line).get("include-group"))
+        yield from (canonicalize_name(name.strip()) for name in names.split(",") if name)
 
 
 def _add_poetry(declared: Declared, poetry: dict[str, Any]) -> None:

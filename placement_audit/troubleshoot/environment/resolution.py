@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
+from placement_audit.support.iterables import unique
 from placement_audit.targets import releases, wheels
 from placement_audit.targets.wheels import PLUGIN, TENSORFLOWS, TENSORFLOWS_AND_PLUGIN, VERSION, Need, Range, Request
 from placement_audit.troubleshoot.environment.installed import PACKAGES, Setup
@@ -128,8 +129,8 @@ def _completed(declared: Declared, options: frozenset[str], names: Sequence[str]
     """Each way to have one of these packages: the options as they are, or else with one more."""
     if _brings(declared, names, options):
         return [options]
-    naming = dict.fromkeys(option for each in declared.wanted if each.name in names for option in each.options)
-    return [options | {one} for one in list(naming)[: 4 * _MAX_INSTALLS] if _brings(declared, names, options | {one})]
+    naming = unique(option for each in declared.wanted if each.name in names for option in each.options)
+    return [options | {one} for one in naming[: 4 * _MAX_INSTALLS] if _brings(declared, names, options | {one})]
 
 
 def _brings(declared: Declared, names: Sequence[str], options: Set[str]) -> bool:
@@ -188,7 +189,7 @@ def _last_pins(wanted: list[Wanted], notes: list[str]) -> list[Wanted]:
     """A paste may hold several lists, of which the last is the likeliest to be true now."""
     last = {each.name: each for each in wanted if each.version}
     for name in last:
-        versions = list(dict.fromkeys(each.version for each in wanted if each.name == name and each.version))
+        versions = unique(each.version for each in wanted if each.name == name)
         if len(versions) > 1:
             notes.append(f"The text has {name} {' and '.join(versions[-5:])}; the last was taken.")
     return [each for each in dict.fromkeys(wanted) if last.get(each.name, each) == each]
@@ -206,7 +207,7 @@ def _resolved(setup: Setup, declared: Declared, wanted: Sequence[Wanted]) -> Set
     needs = [each for each in wanted if each.role == "need" and each.name not in overridden]
     needs += [each for each in wanted if each.role == "override" and each.allowed]
     request = Request(
-        tuple(dict.fromkeys(each.need for each in needs if each.name in wheels.table())),
+        unique(each.need for each in needs if each.name in wheels.table()),
         tuple(each.need for each in wanted if each.role == "constraint"),
         frozenset(wheels.table() if declared.kind == "lock" else overridden),
         {each.name: each.need.allowed for each in wanted if each.role == "preference"},

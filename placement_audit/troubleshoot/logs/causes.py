@@ -186,7 +186,8 @@ KNOWN = (
     ),
     KnownCause(
         "illegal-instruction",
-        r"illegal hardware instruction|Illegal instruction|compiled to use AVX\w{0,4} instructions, but|SIGILL",
+        r"illegal hardware instruction|Illegal instruction|compiled to use AVX\w{0,4} instructions, but"
+        r"|SIGILL(?<!signal\.SIGILL)",
         "TensorFlow uses instructions that this processor lacks",
         ("on Apple silicon this is an x86 Python under Rosetta; elsewhere, a processor without AVX",),
         (

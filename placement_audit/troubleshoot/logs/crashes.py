@@ -11,6 +11,7 @@ from placement_audit.codes import Cause
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText, literals
 
 
@@ -101,7 +102,7 @@ KINDS = (
         "The process died of a segmentation fault",
         "SIGSEGV",
         [11],
-        "[Ss]egmentation [Ff]ault|segfault at|EXC_BAD_ACCESS|exception: access violation",
+        "[Ss]egmentation fault|Segmentation Fault|segfault at|EXC_BAD_ACCESS|exception: access violation",
     ),
     _signal("bus-error", "The process died of a bus error", "SIGBUS", [7, 10], "Bus error|bus error"),
     _signal(
@@ -189,7 +190,7 @@ def native_crash(text: WhitespaceFreeText, explanations: Sequence[Finding]) -> F
     headline = kind.headline
     if kind.name in ("assertion", "objective-c") and _IN_METAL.search(nearby):
         headline = "The process was aborted inside Apple's Metal libraries"
-    quotations = list(dict.fromkeys(f"the log says: {text.line_at(line.start)}" for line in lines))
+    quotations = unique(f"the log says: {text.line_at(line.start)}" for line in lines)
     kernel, op_types = _kernel_ops(text.text)
     notes = [*quotations[:_MAX_QUOTATIONS], *filter(None, [kind.note]), *_kernel_notes(kernel, op_types)]
     if explanations:
@@ -208,8 +209,8 @@ def _kernel_notes(kernel: str, op_types: tuple[str, ...]) -> Iterator[str]:
         yield f"it happened in the plugin's kernel for {' or '.join(op_types)}{named}"
     elif kernel:
         yield f"it happened in the plugin's kernel {kernel}, which is not that of a single op type"
-    found = (next((users for start, users in _USERS.items() if re.match(start, op)), "") for op in op_types)
-    if users := "; ".join(dict.fromkeys(filter(None, found))):
+    found = (next((users for start, users in _USERS.items() if re.match(start, op)), None) for op in op_types)
+    if users := "; ".join(unique(found)):
         yield f"that op is used by {users}"
 
 

@@ -11,6 +11,7 @@ from placement_audit.codes import Cause
 from placement_audit.graph import op_facts
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Suggestion
+from placement_audit.support.iterables import unique
 from placement_audit.troubleshoot.installing import incompatible
 from placement_audit.troubleshoot.logs import messages
 from placement_audit.troubleshoot.logs.colocation_table import ColocationGroup
@@ -60,8 +61,8 @@ def _cannot_colocate(message: Message, platform: Platform) -> Finding | None:
         finding = Finding("colocation-conflict", headline, _one_sided(message), suggestions=fixes, cause=cause)
     else:
         finding = _mismatch(f"Two ops must share a device, but were sent to {_two_devices(message)}", *fixes)
-    nodes = dict.fromkeys(re.findall(r"\{\{colocation_?node([\w./-]{1,500})\}\}", message.text[:3000]))
-    return message.about(replace(finding, ops=tuple(nodes)))
+    nodes = unique(re.findall(r"\{\{colocation_?node([\w./-]{1,500})\}\}", message.text[:3000]))
+    return message.about(replace(finding, ops=nodes))
 
 
 def _one_sided(message: Message) -> tuple[str, ...]:
@@ -73,7 +74,7 @@ def _one_sided(message: Message) -> tuple[str, ...]:
 
 
 def _two_devices(message: Message) -> str:
-    devices = list(dict.fromkeys(map(messages.short_device, re.findall(DEVICE, message.text[:5000]))))
+    devices = unique(map(messages.short_device, re.findall(DEVICE, message.text[:5000])))
     return " and ".join(sorted(devices[:2])) if len(devices) > 1 else "two devices"
 
 

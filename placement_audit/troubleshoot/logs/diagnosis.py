@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from placement_audit.report import upgrades
 from placement_audit.report.model import Finding, Report
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets import Target
 from placement_audit.troubleshoot.logs import causes, colocation, crashes, fallbacks, installers, messages
 from placement_audit.troubleshoot.logs.colocation_table import ColocationGroup
@@ -38,7 +39,7 @@ def diagnosis(text: str, log: PlacementLog, losses: LossCurve, target: Target | 
     return Report(
         platform.name,
         tuple(_merged(copies, target) for copies in _by_cause(result.findings)),
-        tuple(dict.fromkeys(result.unchecked)),
+        unique(result.unchecked),
         basis="log",
         judged=not result.incomplete,
         op_records=tuple(result.ops),
@@ -105,24 +106,20 @@ def _nothing_to_judge(result: LogFindings, platform: Platform) -> str:
     return "Nothing in the text is a known error of TensorFlow or its installers, a placement log or a start-up line."
 
 
-def _by_cause(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
+def _by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
     """TensorFlow logs an error, raises it, and repeats it for each root cause; some of the copies say less."""
-    copies: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in findings:
-        by_text = finding.code in _TOLD_APART_BY_TEXT
-        copies.setdefault((finding.code, finding.op_types, by_text and finding.message), []).append(finding)
-    if any(code == "missing-kernel" and op_types for code, op_types, _ in copies):
-        copies.pop(("missing-kernel", (), False), None)
-    return copies.values()
+    if any(each.code == "missing-kernel" and each.op_types for each in findings):
+        findings = [each for each in findings if each.code != "missing-kernel" or each.op_types]
+    return grouped(findings, lambda each: (each.code, each.op_types, each.code in _TOLD_APART_BY_TEXT and each.message))
 
 
 def _merged(copies: Sequence[Finding], target: Target | None) -> Finding:
     fullest = max(copies, key=lambda copy: (copy.cause != UNKNOWN_XLA, len(copy.notes), len(copy.message)))
     return dataclasses.replace(
         fullest,
-        ops=tuple(dict.fromkeys(name for copy in copies for name in copy.ops)),
-        layers=tuple(dict.fromkeys(name for copy in copies for name in copy.layers)),
-        variables=tuple(dict.fromkeys(name for copy in copies for name in copy.variables)),
+        ops=unique(name for copy in copies for name in copy.ops),
+        layers=unique(name for copy in copies for name in copy.layers),
+        variables=unique(name for copy in copies for name in copy.variables),
         source=next((copy.source for copy in (fullest, *copies) if copy.source), None),
         suggestions=tuple(upgrades.usable_first(fullest.suggestions, target)),
     )

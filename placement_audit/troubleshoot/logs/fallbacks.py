@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 
@@ -11,6 +11,7 @@ from placement_audit.codes import Cause
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, PlacedOp, Suggestion
 from placement_audit.support import phrases
+from placement_audit.support.iterables import grouped
 from placement_audit.targets.defects.fixes import ACTIVATIONS, BIAS_ADDS, CONTRACTIONS
 from placement_audit.targets.defects.graph_pass import LOST_RELU
 from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
@@ -113,24 +114,19 @@ def _eager_ops(log: PlacementLog, placements: Sequence[Placement]) -> Iterator[P
 
 def _with_unique_names(ops: Sequence[PlacedOp]) -> list[PlacedOp]:
     """List a node that several functions share once, and number one that only shares its name."""
-    variants: dict[str, dict[tuple[str, str, str], PlacedOp]] = defaultdict(dict)
-    unique = []
-    for op in ops:
-        same_name = variants[op.name]
-        if (op.op, op.device, op.role) not in same_name:
-            same_name[op.op, op.device, op.role] = op
-            unique.append(op if len(same_name) == 1 else op._replace(name=f"{op.name}#{len(same_name)}"))
-    return unique
+    counts = Counter[str]()
+    listed = []
+    for first, *_ in grouped(ops, lambda op: (op.name, op.op, op.device, op.role)):
+        counts[first.name] += 1
+        listed.append(first if counts[first.name] == 1 else first._replace(name=f"{first.name}#{counts[first.name]}"))
+    return listed
 
 
 def _findings(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Finding]:
-    causes: dict[str, list[PlacedOp]] = defaultdict(list)
     on_gpu = {op.op for op in ops if op.device != "CPU"}
-    for op in ops:
-        if op.role == "fallback":
-            causes[_cause(op, on_gpu)].append(op)
-    for cause, members in sorted(causes.items(), key=lambda item: -len(item[1])):
-        yield _fallback(cause, members, platform)
+    by_cause = grouped((op for op in ops if op.role == "fallback"), lambda op: _cause(op, on_gpu))
+    for members in sorted(by_cause, key=len, reverse=True):
+        yield _fallback(_cause(members[0], on_gpu), members, platform)
     if expected := [op for op in ops if op.role == "host-work"]:
         op_types = tuple(sorted({op.op for op in expected}))
         yield Finding(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from placement_audit.report.model import Finding
+from placement_audit.support.iterables import unique
 from placement_audit.troubleshoot.logs.normalize import WhitespaceFreeText
 
 # TensorFlow's messages, like every pattern in this package that reads them, are matched without their whitespace.
@@ -70,7 +71,7 @@ def layer_of(name: str) -> str | None:
 
 
 def layers_of(node_names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, map(layer_of, node_names))))
+    return unique(map(layer_of, node_names))
 
 
 MAX_MESSAGES = 5_000

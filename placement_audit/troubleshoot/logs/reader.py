@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -117,7 +117,7 @@ class Excerpt:
     def __init__(self) -> None:
         self.overflowed = False
         self._kept = bytearray()
-        self._recent = bytearray()  # the last block, and _TAIL bytes before it
+        self._recent: deque[bytes] = deque(maxlen=2)  # every block but the last has at least _TAIL bytes
         self._offered = 0
         self._kept_to = 0
         self._wanted_to = _HEAD
@@ -127,8 +127,7 @@ class Excerpt:
         """Take the next block, given the `PHRASES` in those of its lines that have not been seen before."""
         start = self._offered
         self._offered += len(block)
-        del self._recent[:-_TAIL]
-        self._recent += block
+        self._recent.append(block)
         wanted_from = start
         # A crash is kept even past the limit: there are few kinds, and few are kept of each.
         wanted = () if self.overflowed else phrases & _MESSAGE_PHRASES
@@ -163,9 +162,10 @@ class Excerpt:
 
     def _between(self, start: int, end: int) -> bytes:
         """What is not kept yet of this stretch of the recent blocks, on a new line if it follows a gap."""
-        origin = self._offered - len(self._recent)
+        recent = b"".join(self._recent)
+        origin = self._offered - len(recent)
         start = max(start, self._kept_to, origin)
-        return b"\n" * (start > self._kept_to) + self._recent[start - origin : end - origin]
+        return b"\n" * (start > self._kept_to) + recent[start - origin : end - origin]
 
 
 def _lines_with(block: bytes, phrase: bytes) -> list[tuple[int, int]]:

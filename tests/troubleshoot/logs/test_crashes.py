@@ -60,6 +60,7 @@ Aborted downloads: 0
 the abort flag is unset, and nothing was killed
 Health Check failed: retrying.
     signal.signal(signal.SIGSEGV, handler)
+    signal.signal(signal.SIGILL, handler)
 python(71) MallocStackLogging: can't turn off malloc stack logging because it was not enabled.
 python(71,0x2) malloc: nano zone abandoned due to inability to reserve vm space.
 tcmalloc: large alloc 1073741824 bytes == 0x55
