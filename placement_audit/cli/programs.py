@@ -25,14 +25,12 @@ from placement_audit.cli.output import (
     write_lines,
 )
 from placement_audit.fixes.model_files import check_destination
-from placement_audit.graph.trace import Step
 from placement_audit.measure.compare import checked_batch_sizes
 from placement_audit.measure.compare import result as views
-from placement_audit.program import api, source
+from placement_audit.program import api
 from placement_audit.program.jobs import DEFAULT_TIMEOUT, Check, Compare, FixJob, Run
 from placement_audit.program.merge import ProgramReport
-from placement_audit.program.real_run import run_for_real
-from placement_audit.program.source import Program, identify
+from placement_audit.program.source import Program, identify, plain_script
 from placement_audit.report.model import Policy, Report
 from placement_audit.targets import resolve
 
@@ -47,7 +45,7 @@ rewrite_option = click.option("--rewrite", is_flag=True, help="As if the program
 
 
 def program_options(command: _Command) -> _Command:
-    """Add SUBJECT and the options on how to run it. The command receives them as `job_fields`, for a `GuardedJob`."""
+    """Add SUBJECT and the options on how to run it. The command receives them as fields of a `GuardedJob`."""
 
     @click.argument("subject")
     @click.argument("script_args", nargs=-1, type=click.UNPROCESSED)
@@ -76,8 +74,7 @@ def program_options(command: _Command) -> _Command:
         program = identify(subject, script_args, is_module=is_module)
         if script_args and program.kind == "saved model":
             raise click.UsageError(f"Unexpected argument {script_args[0]!r}: only a script takes arguments.")
-        fields = {name: kwargs.pop(name) for name in ("rewrite", "modules", "unsafe", "unconfined")}
-        return command(job_fields={"program": program, "timeout": min(timeout, MAX_TIMEOUT), **fields}, **kwargs)
+        return command(program=program, timeout=min(timeout, MAX_TIMEOUT), **kwargs)
 
     return with_program
 
@@ -94,16 +91,13 @@ def program_options(command: _Command) -> _Command:
 @report_options
 @baseline_options
 def check_command(
-    job_fields: dict[str, Any],
-    target: str | None,
-    step: Step | None,
-    batch_size: int | None,
     observe: bool,
     verify: bool,
     fixed_path: str | None,
     allow_changes: bool,
     output: Output,
     baseline: Baseline,
+    **fields: Any,
 ) -> None:
     """Predict where a program's ops will run, on any machine.
 
@@ -113,9 +107,8 @@ def check_command(
     """
     if allow_changes and fixed_path is None:
         raise click.UsageError("--allow-changes goes with --fix.")
-    program: Program = job_fields["program"]
-    fields = {**job_fields, "target": _checked_target(target), "step": step, "batch_size": batch_size}
-    fields["outputs"] = _absolute(output.path, fixed_path)
+    program: Program = fields["program"]
+    fields.update(target=_checked_target(fields["target"]), outputs=_absolute(output.path, fixed_path))
     if fixed_path is None:
         result = api.check(Check(**fields, observe=observe, verify=verify), verbose=output.verbose)
     else:
@@ -164,7 +157,7 @@ def _whole_numbers(context: click.Context, option: click.Parameter, value: str |
 @click.option("--batch-sizes", metavar="N,N", callback=_whole_numbers, help="[default: 8,32,128,512,2048]")
 @program_options
 @report_options
-def compare_command(job_fields: dict[str, Any], batch_sizes: list[int] | None, output: Output) -> None:
+def compare_command(batch_sizes: list[int] | None, output: Output, **fields: Any) -> None:
     """Run a model on this machine's CPU and GPU, and compare their numbers and their speed.
 
     SUBJECT is a .keras or .h5 file; or file.py:function, for a function that returns a model or (model, x, y); or a
@@ -176,7 +169,7 @@ def compare_command(job_fields: dict[str, Any], batch_sizes: list[int] | None, o
     if output.format not in ("text", "json", "html"):
         raise click.UsageError(f"A comparison has no {output.format} form: choose text, json or html.")
     sizes = None if batch_sizes is None else checked_batch_sizes(batch_sizes)
-    job = Compare(**job_fields, target="live", batch_sizes=sizes, outputs=_absolute(output.path))
+    job = Compare(**fields, target="live", batch_sizes=sizes, outputs=_absolute(output.path))
     comparison = api.compare(job, verbose=output.verbose)
     if output.format == "text":
         write_lines(views.lines(comparison, verbose=output.verbose), output)
@@ -209,10 +202,8 @@ def run_command(
     Options go before SCRIPT; whatever follows it is the script's. The script keeps its own output, and the exit
     status is the script's. If that is 0 and the GPU computed wrong numbers, it is 1.
     """
-    program = (
-        source.identify(script, arguments, is_module=True) if is_module else source.plain_script(script, arguments)
-    )
-    report, status = run_for_real(Run(program, steps, rewrite), stdout=2 if output.needs_stdout else 1)
+    program = identify(script, arguments, is_module=True) if is_module else plain_script(script, arguments)
+    report, status = api.run_for_real(Run(program, steps, rewrite), stdout=2 if output.needs_stdout else 1)
     if output.path is None and output.format == "text":
         click.echo(err=True)  # the script may have stopped in the middle of a line
     with contextlib.suppress(SystemExit):

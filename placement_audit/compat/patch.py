@@ -173,15 +173,15 @@ class ImportWatcher:
         return exec_module
 
 
-def when_imported(module: str, action: Callable[[], object]) -> None:
-    """Call `action` once, now or as soon as the module has been imported."""
+def when_imported(module: str, action: Callable[[Any], object]) -> None:
+    """Call `action` with the module once, now or as soon as that has been imported."""
 
     def once() -> None:
         watcher.__exit__()
-        action()
+        action(sys.modules[module])
 
     watcher = ImportWatcher([module], once)
     if module in sys.modules:
-        action()
+        once()
     else:
         watcher.__enter__()

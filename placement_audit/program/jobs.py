@@ -1,25 +1,26 @@
-"""What the parent asks the child process to do with a program, and what the child tells it."""
+"""What the parent asks the child process to do with a program, and the events that the child sends it.
+
+Besides those defined here, an event may be an exception for the parent to raise, the `Report` or `Comparison` on a
+single model, a `Finding` of wrong numbers in a real run, or that run's `Target`.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import os
 import pickle
-import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from placement_audit import errors
 from placement_audit.graph.trace import Step
 from placement_audit.program.source import Program
 from placement_audit.report.model import Finding, Report
 
 DEFAULT_TIMEOUT = 900  # seconds
-_LENGTH = struct.Struct("<Q")
-
-# Files that the child leaves in the scratch folder.
-FIXED_MODEL = "fixed.keras"
-MACHINE_SNAPSHOT = "machine.json"
+FIXED_MODEL = "fixed.keras"  # in the scratch folder
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,11 @@ class Compare(GuardedJob):
     batch_sizes: tuple[int, ...] | None = None
 
 
-Job = Run | GuardedJob
+class Milestone(enum.Enum):
+    REWRITES_ENABLED = enum.auto()  # the program has called `enable_rewrites()`
+    MODEL_FOUND = enum.auto()  # the program has given its model, so the timeout no longer applies
+    GRAPH_READ = enum.auto()  # a real run has searched a function for the plugin's defects
+    FINISHED = enum.auto()  # the child ended in good order, and has told all that it knows
 
 
 @dataclass(frozen=True)
@@ -101,43 +106,12 @@ class Unchecked:
 
 
 @dataclass(frozen=True)
-class Withheld:
-    """The program went on although a request or a process of its had no effect."""
-
-    text: str
-
-
-@dataclass(frozen=True)
 class Stopped:
     """The program did not reach its end."""
 
     reason: str  # the end of a sentence
     traceback: str = ""
     failed: bool = False  # the program raised or exited with an error, as opposed to being stopped
-
-
-@dataclass(frozen=True)
-class Refused:
-    """The job cannot be done: the parent raises this as an `AuditError`."""
-
-    message: str
-
-
-@dataclass(frozen=True)
-class Fault:
-    """This package's own code raised."""
-
-    traceback: str
-
-
-@dataclass(frozen=True)
-class ModelFound:
-    """The program has given its model, so the timeout no longer applies."""
-
-
-@dataclass(frozen=True)
-class Result:
-    value: Any
 
 
 @dataclass(frozen=True)
@@ -150,25 +124,8 @@ class FixedModel:
 
 
 @dataclass(frozen=True)
-class Finished:
-    """The child ended in good order, and has told all that it knows."""
-
-
-@dataclass(frozen=True)
 class TensorFlowImported:
     log_level: str  # the TF_CPP_MIN_LOG_LEVEL that the script chose
-
-
-@dataclass(frozen=True)
-class RewritesEnabled:
-    """The program has called `enable_rewrites()`."""
-
-
-@dataclass(frozen=True)
-class WrongNumbers:
-    """What the plugin's defects do to a function that `run` saw called. No log shows that."""
-
-    findings: tuple[Finding, ...]
 
 
 class EventFile:
@@ -177,22 +134,32 @@ class EventFile:
     def __init__(self, scratch: Path) -> None:
         self._path = scratch / "events"
         self._offset = 0
+        self._notes: set[str] = set()
 
     def send(self, event: object) -> None:
         data = pickle.dumps(event)
         with self._path.open("ab") as stream:  # opened each time, since a script may close descriptors
-            os.write(stream.fileno(), _LENGTH.pack(len(data)) + data)
+            os.write(stream.fileno(), data)
+
+    def note(self, text: str, may_hide_steps: bool = True) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self.send(Unchecked(text, may_hide_steps))
+
+    @contextlib.contextmanager
+    def noting_faults(self, task: str) -> Iterator[None]:
+        faults: list[str] = []
+        with errors.reported(task, faults):
+            yield
+        for text in faults:
+            self.note(text)
 
     def receive(self) -> list[object]:
         """The whole events that have come since the last call."""
         events: list[object] = []
-        if self._path.exists():
-            with self._path.open("rb") as stream:
-                stream.seek(self._offset)
-                while len(header := stream.read(_LENGTH.size)) == _LENGTH.size:
-                    (length,) = _LENGTH.unpack(header)
-                    if len(data := stream.read(length)) < length:
-                        break
-                    events.append(pickle.loads(data))
-                    self._offset = stream.tell()
+        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), self._path.open("rb") as stream:
+            stream.seek(self._offset)
+            while True:
+                events.append(pickle.load(stream))
+                self._offset = stream.tell()
         return events

@@ -49,7 +49,7 @@ class _Spent:
 
 @dataclass
 class _Loop:
-    site: int
+    site: str  # its "path:line"
     length: int | None
     turn_began: float
     novelty: Novelty = Novelty.NONE  # of this turn
@@ -63,16 +63,16 @@ class LoopWatcher:
         self.is_model: Callable[[Any], bool] = lambda value: False  # set once TensorFlow is there
         self.has_left_a_loop = False
         self._stop = stop
-        self._ran: set[int] = set()
+        self._ran: set[str] = set()
         self.ran = self._ran.add
         self._running: dict[int, list[_Loop]] = {}  # by id of the frame
-        self._spent: dict[int, _Spent] = defaultdict(_Spent)
+        self._spent: dict[str, _Spent] = defaultdict(_Spent)
         self._unreached: dict[Unreached, str] = {}  # with what was left
         self._cut_short: dict[str, None] = {}
         self._unwatched = 0, 0.0  # repeats since a loop last had its say, and the time of the first
         vars(builtins)[RUNTIME] = self
 
-    def turns(self, site: int, iterable: Iterable[Any]) -> Iterator[Any]:
+    def turns(self, site: str, iterable: Iterable[Any]) -> Iterator[Any]:
         """The items of a `for` loop, for as long as it goes on."""
         length = _length(iterable)
         with self._entered(site, id(_frame_above(1)), length) as loop:
@@ -81,11 +81,11 @@ class LoopWatcher:
                     return
                 yield item
 
-    def loop(self, site: int) -> contextlib.AbstractContextManager[object]:
+    def loop(self, site: str) -> contextlib.AbstractContextManager[object]:
         """Around a `while` loop."""
         return self._entered(site, id(_frame_above(1)), None)
 
-    def goes_on(self, site: int) -> bool:
+    def goes_on(self, site: str) -> bool:
         frame = _frame_above(1)
         loop = next(loop for loop in reversed(self._running[id(frame)]) if loop.site == site)
         return not loop.novelty or self._goes_on(loop, frame)
@@ -103,21 +103,21 @@ class LoopWatcher:
 
     def skipped_calls_of(self, owner: object, methods: Iterable[str], what: str) -> None:
         """Take note that these methods would have been called more often, as a callback's are in a long `fit`."""
-        calls = [call for name in methods for call in self.index.calls_by_function.get(name, ())]
+        calls = [call for name in methods for call in self.index.by_function.get(name, ())]
         if calls:
             variables = {name: value for frame in callers() for name, value in frame.f_globals.items()}
             model_calls = ModelCalls(self.index, {**variables, "self": owner}, self.is_model)
-            self._unreached.update(dict.fromkeys(model_calls.unreached(calls, self._ran), what))
+            self._unreached.update(dict.fromkeys(model_calls.unreached(calls, self._ran, set()), what))
 
     def unchecked(self) -> list[str]:
         """A sentence for each place that may hold a step which was never seen."""
-        calls = [(found.shown, what) for found, what in self._unreached.items() if found.needed not in self._ran]
-        places = {phrases.place(self.index.calls[call].source): what for call, what in calls}
+        calls = [(found.shown, what) for found, what in self._unreached.items() if found.needed.key not in self._ran]
+        places = {phrases.place(call.source): what for call, what in calls}
         missed = [f"The model call at {place} never ran before {what}." for place, what in places.items()]
         return [*missed, *self._cut_short]
 
     @contextlib.contextmanager
-    def _entered(self, site: int, frame: int, length: int | None) -> Iterator[_Loop]:
+    def _entered(self, site: str, frame: int, length: int | None) -> Iterator[_Loop]:
         loop = _Loop(site, length, time.monotonic())
         loops = self._running.setdefault(frame, [])
         loops.append(loop)
@@ -137,7 +137,7 @@ class LoopWatcher:
         if novelty == Novelty.NEW:
             del self._spent[loop.site]
             return True
-        where = phrases.place(self.index.sites[loop.site].source)
+        where = phrases.place(loop.site)
         if novelty == Novelty.REBUILT:
             spent.rebuilding_turns += 1
             if spent.rebuilding_turns < MAX_REBUILDING_TURNS:
@@ -149,12 +149,15 @@ class LoopWatcher:
         spent.seconds += loop.turn_began - began
         if loop.idle_turns < MIN_IDLE_TURNS:
             return True
+        calls = self.index.calls_in(loop.site)
         if loop.model_calls is None:
             loop.model_calls = ModelCalls(self.index, {**frame.f_globals, **frame.f_locals}, self.is_model)
-        unreached = loop.model_calls.unreached(self.index.sites[loop.site].calls, self._ran)
+        unreached = list(loop.model_calls.unreached(calls, self._ran, set()))
         is_short = loop.length is not None and loop.length <= MAX_SHORT_LOOP
         if (unreached or is_short) and spent.turns < MAX_EXTRA_TURNS and spent.seconds < MAX_EXTRA_SECONDS:
             return True
+        if not calls:
+            self._cut_short[f"The loop at {where} was left in a worker that cannot read its code."] = None
         self._unreached.update(dict.fromkeys(unreached, f"the loop at {where} was left"))
         self.has_left_a_loop = True
         return False

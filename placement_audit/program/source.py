@@ -1,101 +1,32 @@
-"""What the user named on the command line: a script, notebook, module, function or saved model."""
+"""What the user named on the command line, and how Python or Jupyter would run it."""
 
 from __future__ import annotations
 
 import ast
+import builtins
+import importlib.util
+import inspect
 import itertools
-import json
 import os
 import re
-import textwrap
-from collections.abc import Sequence
+import runpy
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Literal, NamedTuple
+from types import CodeType, ModuleType
+from typing import Any, Literal
 
 from placement_audit.errors import AuditError
+from placement_audit.program.notebook import Compiler, Shell, code_cells
 from placement_audit.support import phrases
 
-SHELL = "__placement_audit_shell__"  # the name under which a cell's code finds the `Shell` that runs it
 MAX_LISTED = 12
 MAX_ENTRIES_SEARCHED = 5000
 
 _FUNCTION = re.compile(r"(.+\.py):([\w.]+)", re.DOTALL | re.IGNORECASE)
 _CHECKABLE_SUFFIXES = (".py", ".ipynb", ".keras", ".h5")
-_MAGIC = re.compile(r"(?P<indent>\s*)(?:(?P<target>[\w.,\s()\[\]]+?)\s*=\s*)?(?P<command>[%!].*)", re.DOTALL)
-_AUTOMAGIC = re.compile(r"(?P<indent>\s*)(?P<command>(?:pip|conda|cd|ls|mkdir|rm|cp|mv|cat|env|run|matplotlib)\s.*)")
-_HELP = re.compile(r"\s*(\?{1,2}[\w.*%]+|[\w.*%]+\?{1,2})\s*")
-_TIMED = re.compile(r"%(?:time|timeit|prun)\s+(?:-[nrpls]\s*\w+\s+|-[qoc]\s+)*(?P<code>.+)", re.DOTALL)
-_WRAPPING_CELL_MAGICS = ("time", "timeit", "capture", "prun")
-
-
-class Cell(NamedTuple):
-    number: int  # its position among all cells, from 1
-    text: str
-
-
-def code_cells(content: bytes, name: str) -> list[Cell]:
-    """Raises `AuditError` unless `content` is a Python notebook."""
-    try:
-        document = json.loads(content)
-        kernel = document.get("metadata", {}).get("kernelspec", {})
-        language = str(kernel.get("language", "python"))
-        cells = enumerate(document["cells"], 1)
-        found = [Cell(number, "".join(cell["source"])) for number, cell in cells if cell["cell_type"] == "code"]
-    except (ValueError, RecursionError) as error:
-        raise AuditError(f"{name} is not a notebook: it is not valid JSON ({error}).") from error
-    except (AttributeError, KeyError, TypeError) as error:
-        raise AuditError(f"{name} is not a notebook of format 4: open it in Jupyter, and save it again.") from error
-    if not language.lower().startswith("python"):
-        raise AuditError(f"{name} is a notebook in {language}, not Python.")
-    return found
-
-
-def to_python(text: str) -> str:
-    """The cell as Python with the same line numbers. A magic becomes a call of the `Shell`."""
-    lines = text.replace("\r\n", "\n").split("\n")
-    for number, line in enumerate(lines):
-        if line.lstrip().startswith("%%"):
-            if line.split()[0][2:] not in _WRAPPING_CELL_MAGICS:
-                body = "\n".join(lines[number + 1 :])
-                return "\n" * number + f"{SHELL}.cell_magic({line.strip()!r}, {body!r})"
-            lines[number] = ""
-        elif line.strip() and not line.lstrip().startswith("#"):
-            break
-    if next((line for line in lines if line.strip()), "")[:1].isspace():
-        lines = textwrap.dedent("\n".join(lines)).split("\n")
-    # Only Python's parser knows whether a line that starts with % is a magic, or part of a string or an expression.
-    while (refused := _first_bad_line(lines)) is not None and _translate(lines, refused):
-        pass
-    return "\n".join(lines)
-
-
-def _first_bad_line(lines: list[str]) -> int | None:
-    try:
-        ast.parse("\n".join(lines))
-    except SyntaxError as error:
-        return min(error.lineno or 1, len(lines)) - 1
-    return None
-
-
-def _translate(lines: list[str], reported: int) -> bool:
-    """Replace the magic at a line that Python refused. Returns False if there is none."""
-    last = reported
-    while lines[last].endswith("\\") and last + 1 < len(lines):
-        last += 1
-    line = " ".join(part.removesuffix("\\") for part in lines[reported : last + 1])
-    indent = line[: len(line) - len(line.lstrip())]
-    if _HELP.fullmatch(line):
-        python = "pass"
-    elif magic := _MAGIC.fullmatch(line) or _AUTOMAGIC.fullmatch(line):
-        command, target = magic["command"].strip(), magic.groupdict().get("target")
-        timed = _TIMED.fullmatch(command)
-        python = timed["code"] if timed else f"{SHELL}.line_magic({command!r})"
-        python = f"{target} = {python}" if target else python
-    else:
-        return False
-    lines[reported : last + 1] = [indent + python, *[""] * (last - reported)]
-    return True
 
 
 @dataclass(frozen=True)
@@ -171,5 +102,69 @@ def _folder_message(folder: Path) -> str:
     names = [phrases.printable(str(entry)) for entry in sorted(found, key=lambda entry: (len(entry.parts), entry))]
     if not names:
         return f"{folder} is not a SavedModel (it has no saved_model.pb), and holds no script, notebook or model."
-    more = f", and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
-    return f"{folder} is a folder: name one of {', '.join(names[:MAX_LISTED])}{more}."
+    return f"{folder} is a folder: name one of {phrases.join_truncated(names, MAX_LISTED)}."
+
+
+def compile_plainly(source: str | bytes | ast.Module, filename: str) -> CodeType:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if ".ipynb:cell " in filename else 0
+    code: CodeType = compile(source, filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+def run_script(program: Program, compiler: Compiler = compile_plainly, name: str = "__main__") -> ModuleType:
+    path = os.path.abspath(program.name)  # noqa: PTH100 (Python resolves no links here)
+    _set_arguments_and_path(program, Path(path).resolve().parent)
+    module = ModuleType(name)
+    loader = SourceFileLoader(name, path)
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
+    if name == "__main__" or name not in sys.modules:
+        sys.modules[name] = module
+    exec(compiler(loader.get_data(path), path), vars(module))
+    return module
+
+
+def run_module(program: Program) -> None:
+    _set_arguments_and_path(program, Path.cwd())
+    try:
+        spec = importlib.util.find_spec(program.name)
+    except ModuleNotFoundError as error:
+        if not f"{program.name}.".startswith(f"{error.name}."):
+            raise
+        spec = None
+    if spec is None:
+        raise AuditError(f"There is no module {program.name} in this folder or this environment.")
+    runpy.run_module(program.name, run_name="__main__", alter_sys=True)
+
+
+def run_notebook(program: Program, compiler: Compiler, note: Callable[[str, bool], None]) -> None:
+    path = Path(program.name).absolute()
+    os.chdir(path.parent)
+    _set_arguments_and_path(program, path.parent)
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    Shell(vars(module), compiler, note).run_notebook(path)
+
+
+def call_function(program: Program, compiler: Compiler) -> tuple[Any, ...]:
+    """Import the file of `file.py:name`, and return the subject that `name` gives, followed by its inputs."""
+    name, stem = program.function, Path(program.name).stem
+    value: Any = run_script(program, compiler, stem)
+    functions = [key for key, each in vars(value).items() if getattr(each, "__module__", "") == stem]
+    for part in name.split("."):
+        if not hasattr(value, part):
+            raise AuditError(f'{program.name} defines no "{name}". It has: {", ".join(functions) or "no functions"}.')
+        value = getattr(value, part)
+    if inspect.isfunction(value) or inspect.isclass(value):
+        try:
+            inspect.signature(value).bind()
+        except TypeError:
+            raise AuditError(f'"{name}" must take no arguments, and return a model or (model, x, y).') from None
+        value = value()
+    if value is None or (isinstance(value, tuple | list) and not value):
+        raise AuditError(f'"{name}" returned nothing: it must return a model, or (model, x, y).')
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _set_arguments_and_path(program: Program, folder: Path) -> None:
+    sys.argv[:] = [program.name, *program.arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, str(folder))

@@ -7,7 +7,7 @@ import math
 import os
 import pickle
 import re
-import selectors
+import select
 import signal
 import subprocess
 import tempfile
@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from placement_audit.program.jobs import EventFile, GuardedJob, Job, ModelFound
+from placement_audit.program.jobs import EventFile, GuardedJob, Milestone, Run
 from placement_audit.support import process as processes
 from placement_audit.troubleshoot.logs.placement_log import is_placement_line
 
@@ -37,14 +37,14 @@ _CONTINUATION = (
 )
 
 
+@dataclass
 class Relay:
-    """One of the child's two streams. `show` gets the lines that the user should see, and `read` gets all."""
+    """One of the child's two streams."""
 
-    def __init__(self, show: Callable[[bytes], None], read: Callable[[bytes], object] | None = None) -> None:
-        self.log_level = "0"
-        self._show = show
-        self._read = read
-        self._pending = b""
+    show: Callable[[bytes], None]  # gets the lines that the user should see
+    read: Callable[[bytes], object] = lambda block: None  # gets all
+    log_level: str = "0"
+    _pending: bytes = b""
 
     def take(self, data: bytes) -> None:
         whole, newline, self._pending = (self._pending + data).rpartition(b"\n")
@@ -58,9 +58,8 @@ class Relay:
         self._pass_on(pending)
 
     def _pass_on(self, block: bytes) -> None:
-        if self._read:
-            self._read(block)
-        self._show(b"".join(line for line in block.splitlines(keepends=True) if self._is_wanted(line)))
+        self.read(block)
+        self.show(b"".join(line for line in block.splitlines(keepends=True) if self._is_wanted(line)))
 
     def _is_wanted(self, line: bytes) -> bool:
         if _EAGER_PLACEMENT.search(line) or is_placement_line(line.decode(errors="replace")):
@@ -75,11 +74,9 @@ class Relay:
 
 def write_to(descriptor: int, data: bytes) -> None:
     """Write all of `data`, unless nobody reads it any more: the child must not be left to block."""
-    try:
+    with contextlib.suppress(OSError):
         while data:
             data = data[os.write(descriptor, data) :]
-    except OSError:
-        return
 
 
 _Event = TypeVar("_Event")
@@ -108,7 +105,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def supervise(
-    job: Job, scratch: Path, relays: Sequence[Relay], on_event: Callable[[object], None], stdout: int = 2
+    job: Run | GuardedJob, scratch: Path, relays: Sequence[Relay], on_event: Callable[[object], None], stdout: int = 2
 ) -> Outcome:
     """Call this from the main thread. `relays` take the child's descriptors 1 and 2.
 
@@ -122,7 +119,7 @@ def supervise(
 
     def collect() -> None:
         for event in channel.receive():
-            if isinstance(event, ModelFound) and not outcome.signal:
+            if event is Milestone.MODEL_FOUND and not outcome.signal:
                 outcome.deadline = math.inf
             outcome.events.append(event)
             on_event(event)
@@ -132,8 +129,10 @@ def supervise(
     with processes.started("program.child", [scratch, *streams], pass_fds=streams, **pipes) as process:
         assert process.stdout and process.stderr
         with process.stdout, process.stderr, _forwarding_signals(process, outcome, 0 if is_guarded else GRACE_SECONDS):
-            _pump(process, dict(zip((process.stdout, process.stderr), relays, strict=True)), outcome, collect)
+            _pump(process, {process.stdout.fileno(): relays[0], process.stderr.fileno(): relays[1]}, outcome, collect)
     collect()
+    if error := outcome.first(Exception):
+        raise error
     outcome.status = process.returncode
     return outcome
 
@@ -164,34 +163,30 @@ def _forwarding_signals(process: subprocess.Popen[bytes], outcome: Outcome, grac
 
 
 def _pump(
-    process: subprocess.Popen[bytes], relays: dict[Any, Relay], outcome: Outcome, collect: Callable[[], None]
+    process: subprocess.Popen[bytes], relays: dict[int, Relay], outcome: Outcome, collect: Callable[[], None]
 ) -> None:
-    """Relay both streams until the script has ended, and they are empty."""
-    with selectors.DefaultSelector() as selector:
-        for stream, relay in relays.items():
-            selector.register(stream, selectors.EVENT_READ, relay)
-        while process.poll() is None:
-            if not _relay_once(selector, QUIET_SECONDS, collect):
-                for relay in relays.values():
-                    relay.flush()
-            if time.monotonic() > outcome.deadline:
-                outcome.killed = True
-                processes.signal_all(process, signal.SIGKILL)
-        processes.signal_all(process, signal.SIGKILL)  # whatever it left running
-        for _ in range(MAX_READS_AFTER_THE_END):
-            if not _relay_once(selector, 0, collect):
-                break
-    for relay in relays.values():
-        relay.flush()
+    """Relay both streams, given by descriptor, until the script has ended and they are empty."""
+    while process.poll() is None:
+        _relay_once(relays, QUIET_SECONDS, collect)
+        if time.monotonic() > outcome.deadline:
+            outcome.killed = True
+            processes.signal_all(process, signal.SIGKILL)
+    processes.signal_all(process, signal.SIGKILL)  # whatever it left running
+    for _ in range(MAX_READS_AFTER_THE_END):
+        if not _relay_once(relays, 0, collect):
+            break
 
 
-def _relay_once(selector: selectors.BaseSelector, patience: float, collect: Callable[[], None]) -> bool:
+def _relay_once(relays: dict[int, Relay], patience: float, collect: Callable[[], None]) -> bool:
     """Returns whether either stream had any output."""
-    blocks = [(key, os.read(key.fd, 1 << 16)) for key, _ in selector.select(patience)]
+    blocks = {ready: os.read(ready, 1 << 16) for ready in select.select(relays, [], [], patience)[0]}
     collect()  # an event that was sent before this output may say how to filter it
-    for key, data in blocks:
+    for descriptor, data in blocks.items():
         if data:
-            key.data.take(data)
+            relays[descriptor].take(data)
         else:
-            selector.unregister(key.fileobj)
+            relays.pop(descriptor).flush()
+    if not blocks:
+        for relay in relays.values():
+            relay.flush()
     return bool(blocks)

@@ -62,6 +62,10 @@ def join_truncated(items: Sequence[str], most: int | None) -> str:
     return f"{', '.join(items[:most])} and {len(items) - most:,} more"
 
 
+def shortened(command: str) -> str:
+    return command if len(command) <= 60 else f"{command[:59]}…"
+
+
 def split_source(source: str) -> tuple[str, int | None]:
     match = _SOURCE.fullmatch(source)
     return (match[1], int(match[2])) if match else (source, None)

@@ -74,6 +74,13 @@ def end_with_parent(watched: int) -> None:
     _thread.start_new_thread(watch, ())  # unseen by a script that lists or joins its threads
 
 
+def flush_output() -> None:
+    """Before an exit that skips Python's own."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the program may have closed it
+            stream.flush()
+
+
 def ending(status: int) -> str:
     """How a process ended, such as "was killed by SIGABRT"."""
     if status >= 0:

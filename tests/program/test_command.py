@@ -123,6 +123,13 @@ def test_verifying_a_fix_trains_a_copy_which_is_not_taken_for_the_scripts_own_fi
 
 
 @pytest.mark.once
+def test_fix_takes_the_named_model_and_not_one_that_its_file_fits(check, tmp_path):
+    source = MODEL + "wanted = tf.keras.Sequential([tf.keras.Input([2]), tf.keras.layers.Dense(1)], name='wanted')\n"
+    result = check(source + "build().fit(batches())", "--fix", "fixed.keras", subject="train.py:wanted")
+    assert '"wanted"' in result.report.subject
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("subject", ["model.keras", "train.py"])
 def test_observing_asks_the_real_machine_for_its_gpu(subject, check, tmp_path):
     from placement_audit.targets import live

@@ -251,6 +251,14 @@ def test_no_output_replaces_a_file_that_the_program_depends_on(run, tmp_path, so
     assert (tmp_path / arguments[1]).read_text() == "precious"
 
 
+@pytest.mark.parametrize("subject", [["train.py"], ["-m", "helper"]])
+def test_the_report_does_not_replace_a_module_of_the_program(tmp_path, subject):
+    (tmp_path / "train.py").write_text("import helper")
+    (tmp_path / "helper.py").write_text("'precious'")
+    result = subprocess.run([*COMMAND, "check", *subject, "-o", "helper.py"], cwd=tmp_path, capture_output=True)
+    assert b"helper.py is never overwritten" in result.stderr
+
+
 def test_the_report_does_not_replace_the_fixed_model(run):
     assert "name the same file" in run("", "--fix", "out.keras", "-o", "./out.keras").stderr
 

@@ -175,6 +175,8 @@ assert tf.lite.TFLiteConverter.from_saved_model("exported").convert()
             ("os.mkdir('run'); open('run/config', 'w').close()", "open('run/weights', 'w').close()", {"cache"}),
             ("open('busy', 'w').close()", "os.remove('busy')", {"cache"}),
             ("", "1 / 0", {"cache"}),
+            ("", "raise SystemExit(0)", {"set", "cache"}),
+            ("", "raise SystemExit(1)", {"cache"}),
             ("open('cache/part', 'w').close(); os.rename('cache/part', 'part')", "1 / 0", set()),
         ],
     )

@@ -1,6 +1,7 @@
 """`check` audits every distinct step of a program, and trains none."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,48 @@ class TestLoops:
         assert (result.returncode, result.report.verdict) == (1, "unknown")
         assert f"call at {place_of('# late', source)} never ran" in own_notes(result.report)
         assert "went on after" in result.stderr
+
+    def test_a_call_that_never_ran_is_named_whatever_it_is_called(self, check):
+        source = program("""
+            import functools
+            model = build()
+            class Trainer:
+                def eval(self): model.evaluate(x, y)
+            def help(): model.evaluate(x, y)
+            def validate(data): model.evaluate(data, y)
+            def sample(data): model.predict(data)
+            trainer, short, bound, alias = Trainer(), lambda: model.evaluate(x, y), model.predict, validate
+            partial, log = functools.partial(sample, x), lambda: print(x)
+            for step in range(1, 10**6):
+                model.train_on_batch(x, y)
+                if step % 1000 == 0:
+                    trainer.eval()  # late
+                    help()  # late
+                    short()  # late
+                    bound(x)  # late
+                    alias(x)  # late
+                    partial()  # late
+                    log(), max(1, 2)
+        """)
+        late = [str(number) for number, line in enumerate(source.splitlines(), 1) if "# late" in line]
+        assert re.findall(r"train.py:(\d+) never ran", own_notes(check(source).report)) == late
+
+    def test_a_loop_is_left_in_a_worker_that_was_sent_its_bytecode(self, check):
+        """joblib sends the script's functions so."""
+        source = program("""
+            import marshal, multiprocessing
+            def train():
+                import tensorflow as tf
+                step = tf.function(tf.nn.elu)
+                while True:
+                    step(tf.ones((8, 8)))
+            if __name__ == "__main__":
+                call = f"import marshal; exec(marshal.loads({marshal.dumps(train.__code__)}), dict())"
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    pool.apply(exec, (call, {}))
+        """)
+        report = check(source).report
+        assert (fallback_ops(report), report.judged) == ({"Elu"}, True), own_notes(report)
 
     def test_steps_that_come_after_a_while_are_reached(self, check):
         source = program("""
@@ -171,6 +214,37 @@ def test_a_gpu_scope_is_harmless_until_soft_placement_is_off(check):
     report = check(program(f"tf.config.set_soft_device_placement(False)\n{scoped}")).report
     assert (report.verdict, report.findings[0].code) == ("fails", "missing-kernel")
     assert "RangeDataset" in report.findings[0].op_types
+
+
+def test_a_device_scope_may_be_kept_and_entered_by_hand(check):
+    source = program("""
+        cpu, model = tf.device("CPU"), build()
+        for _ in range(2):
+            with cpu:
+                tf.nn.softsign(model(x))
+        tf.device("CPU").__enter__()
+        tf.nn.selu(model(x))
+    """)
+    report = check(source).report
+    assert (report.judged, fallback_ops(report)) == (True, set()), own_notes(report)
+
+
+@pytest.mark.once
+def test_calls_that_differ_only_in_which_argument_is_given_are_two_steps(check):
+    source = program("""
+        @tf.function
+        def step(batch, smooth=False, double=False):
+            return tf.nn.elu(batch) if smooth else batch * 2
+        step(x, double=True), step(x, smooth=True)
+    """)
+    assert fallback_ops(check(source).report) == {"Elu"}
+
+
+@pytest.mark.once
+def test_a_program_of_loose_ops_is_audited_or_said_not_to_be(check):
+    source = "import tensorflow as tf\nx = tf.ones((8, 8))\nfor _ in range({}): x = tf.tanh(x)\ntf.nn.elu(x)\n"
+    assert fallback_ops(check(source.format(1) + "raise SystemExit(0)").report) == {"Elu"}
+    assert check(source.format(3000)).report.verdict == "unknown"
 
 
 @pytest.mark.thorough

@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from placement_audit import AuditError
-from placement_audit.program import source
+from placement_audit.program import notebook, source
 from tests.program.helpers import contents
 
 pytestmark = pytest.mark.needs("posix")
 
 COMMAND = [sys.executable, "-m", "placement_audit", "check"]
-CALL = f"{source.SHELL}.line_magic"
+CALL = f"{notebook.SHELL}.line_magic"
 
 # Does random things to a few paths, and prints how each went and what the folder then seems to hold.
 RANDOM_OPERATIONS = """
@@ -91,7 +91,7 @@ def test_a_folder_gets_a_list_of_what_could_be_checked(tmp_path):
 )
 def test_what_is_no_python_notebook_is_refused(content, said):
     with pytest.raises(AuditError, match=said):
-        source.code_cells(content, "study.ipynb")
+        notebook.code_cells(content, "study.ipynb")
 
 
 @pytest.mark.parametrize(
@@ -109,4 +109,4 @@ def test_what_is_no_python_notebook_is_refused(content, said):
     ],
 )
 def test_ipython_syntax_becomes_python_on_the_same_lines(cell, python):
-    assert source.to_python(cell) == (python or cell)
+    assert notebook.to_python(cell) == (python or cell)

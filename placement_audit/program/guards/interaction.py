@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import getpass
 import itertools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from placement_audit.compat.frames import user_place
 from placement_audit.compat.patch import patch, when_imported
+from placement_audit.program.session import Session
 
 MAX_ANSWERS = 20  # a program that asks more often does not accept an empty answer
 
@@ -26,31 +27,31 @@ _WINDOWS: dict[str, dict[str, Any]] = {
 }
 
 
-def install(note: Callable[[str, bool], None], has_left_a_loop: Callable[[], bool]) -> None:
+def install(session: Session) -> None:
     os.environ.update(MPLBACKEND="agg", PYTHONBREAKPOINT="0", SDL_VIDEODRIVER="dummy")
     asked = itertools.count(1)
 
     def answer(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> str:
         if next(asked) > MAX_ANSWERS:
             raise EOFError("nobody can answer while the program is being checked")
-        note(f"The prompt at {user_place()} got an empty answer.", False)
+        session.channel.note(f"The prompt at {user_place()} got an empty answer.", may_hide_steps=False)
         return ""
 
     def plot(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
         # A loop that was left has logged fewer values than the plot has epochs.
-        with contextlib.suppress(*([ValueError] if has_left_a_loop() else [])):
+        with contextlib.suppress(*([ValueError] if session.loops.has_left_a_loop else [])):
             return original(*args, **kwargs)
         return original(args[0], [])
 
     patch(builtins, "input", answer)
     patch(getpass, "getpass", answer)
-    when_imported("matplotlib.axes", lambda: patch(sys.modules["matplotlib.axes"].Axes, "plot", plot))
-    when_imported("PIL.Image", lambda: _skip(sys.modules["PIL.Image"].Image, {"show": None}))
-    for module in _WINDOWS:
-        when_imported(module, lambda module=module: _skip(sys.modules[module], _WINDOWS[module]))  # type: ignore[misc]
+    when_imported("matplotlib.axes", lambda axes: patch(axes.Axes, "plot", plot))
+    when_imported("PIL.Image", lambda image: _skip({"show": None}, image.Image))
+    for module, results in _WINDOWS.items():
+        when_imported(module, functools.partial(_skip, results))
 
 
-def _skip(owner: object, results: dict[str, Any]) -> None:
+def _skip(results: dict[str, Any], owner: object) -> None:
     for name, result in results.items():
         if hasattr(owner, name):
             patch(owner, name, lambda original, /, *args, _result=result, **kwargs: _result)

@@ -6,14 +6,14 @@ import functools
 import inspect
 import os
 import re
-import sys
 import urllib.parse
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from placement_audit.compat import file_access
 from placement_audit.compat.patch import patch, when_imported
-from placement_audit.program.guards.overlay import Overlay, direct, is_direct
+from placement_audit.program.guards.overlay import direct, is_direct
+from placement_audit.program.session import Session
 
 # "update" keeps the content; so does "database", which is written beside too. A "prefix" stands for several files.
 Access = Literal["read", "write", "update", "database", "prefix", "folder"]
@@ -22,9 +22,9 @@ _SCHEME = re.compile(r"([a-z][a-z\d+]*)://")
 
 
 class NativePaths:
-    def __init__(self, overlay: Overlay, stop: Callable[[str], NoReturn]) -> None:
-        self.overlay = overlay
-        self.stop = stop
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.overlay = session.overlay
 
     def local(self, value: object, *, writes: bool) -> str | None:
         """The path on this machine that `value` names, if any. A write to a remote path ends the audit."""
@@ -33,7 +33,7 @@ class NativePaths:
         path = os.fsdecode(value).removeprefix("file://")
         scheme = _SCHEME.match(path)
         if scheme and writes and scheme[1] != "ram":
-            self.stop(f"would write to {path}")
+            self.session.stop(f"would write to {path}")
         return None if scheme or not path else path
 
     def call(self, value: object, access: Access, action: Callable[[Any], Any]) -> Any:
@@ -45,7 +45,7 @@ class NativePaths:
             return action(value)
         with direct():
             if access in ("read", "update", "database"):
-                self.overlay.on_reading(path)
+                self.session.on_reading(path)
             if access == "read" and self.overlay.is_empty():
                 return action(value)
             place = self._prepared(self.overlay.resolve(path), access)
@@ -89,99 +89,79 @@ def access_of_mode(mode: Any) -> Access:
 
 
 class PathArgument(NamedTuple):
-    function: str  # within its module
+    module: str
+    functions: str  # with spaces between them
     position: int  # `self` counts; -1 for the last
     keyword: str
     access: Access | Literal["mode", "refused"]  # "mode": as the next argument says
 
 
-def _arguments(names: str, position: int, keyword: str, access: Any) -> list[PathArgument]:
-    return [PathArgument(name, position, keyword, access) for name in names.split()]
-
-
 _IMMUTABLE_TYPE = 1 << 8  # in a class's __flags__
 _SQLITE_ATTACH = 24
-_LIBRARIES: dict[str, list[PathArgument]] = {
-    "h5py": _arguments("File.__init__", 1, "name", "mode"),
-    "cv2": [
-        *_arguments("imwrite imwritemulti imwriteanimation VideoWriter", 0, "filename", "write"),
-        *_arguments("FileStorage", 0, "filename", "database"),
-        *_arguments("writeOpticalFlow", 0, "path", "write"),
-        *_arguments("imread imreadmulti VideoCapture", 0, "filename", "read"),
-    ],
-    "pyarrow": [
-        *_arguments("OSFile memory_map", 0, "path", "mode"),
-        *_arguments("create_memory_map", 0, "path", "write"),
-        *_arguments("output_stream", 0, "source", "write"),
-        *_arguments("input_stream", 0, "source", "read"),
-        *_arguments("CompressedOutputStream", 0, "stream", "write"),
-        *_arguments("ipc.RecordBatchFileWriter.__init__ ipc.RecordBatchStreamWriter.__init__", 1, "sink", "write"),
-        *_arguments("ipc.RecordBatchFileReader.__init__ ipc.RecordBatchStreamReader.__init__", 1, "source", "read"),
-    ],
-    "pyarrow.parquet": [
-        *_arguments("ParquetWriter.__init__", 1, "where", "write"),
-        *_arguments("ParquetFile.__init__", 1, "source", "read"),
-        *_arguments("ParquetDataset.__init__", 1, "path_or_paths", "read"),
-        *_arguments("write_metadata", 1, "where", "database"),
-    ],
-    "pyarrow.feather": [
-        *_arguments("write_feather", 1, "dest", "write"),
-        *_arguments("read_table", 0, "source", "read"),
-    ],
-    "pyarrow.csv": [
-        *_arguments("write_csv", 1, "output_file", "write"),
-        *_arguments("CSVWriter", 0, "sink", "write"),
-        *_arguments("read_csv open_csv", 0, "input_file", "read"),
-    ],
-    "pyarrow.orc": _arguments("ORCWriter.__init__", 1, "where", "database"),
-    "pyarrow.dataset": [
-        *_arguments("write_dataset", 1, "base_dir", "folder"),
-        *_arguments("dataset", 0, "source", "read"),
-    ],
-    "pyarrow.fs": [
-        *_arguments("LocalFileSystem.open_output_stream", 1, "path", "write"),
-        *_arguments("LocalFileSystem.open_append_stream", 1, "path", "update"),
-        *_arguments("LocalFileSystem.open_input_stream LocalFileSystem.open_input_file", 1, "path", "read"),
-        *_arguments("LocalFileSystem.delete_file LocalFileSystem.delete_dir", 1, "path", "refused"),
-        *_arguments("LocalFileSystem.delete_dir_contents", 1, "path", "refused"),
-        *_arguments("LocalFileSystem.move LocalFileSystem.copy_file", 2, "dest", "refused"),
-        *_arguments("copy_files", 1, "destination", "refused"),
-    ],
-    "polars": [
-        *(
-            PathArgument(f"DataFrame.write_{kind}", 1, "file", "write")
-            for kind in ("csv", "parquet", "ipc", "json", "ndjson", "avro")
-        ),
-        *(PathArgument(f"LazyFrame.sink_{kind}", 1, "path", "write") for kind in ("csv", "parquet", "ipc", "ndjson")),
-        *_arguments("read_csv read_parquet read_ipc read_json read_ndjson read_avro", 0, "source", "read"),
-        *_arguments("scan_csv scan_parquet scan_ipc scan_ndjson", 0, "source", "read"),
-    ],
-    "tokenizers": [
-        *_arguments("Tokenizer.save", 1, "path", "write"),
-        *_arguments("Tokenizer.from_file", 0, "path", "read"),
-    ],
-    "safetensors": _arguments("safe_open", 0, "filename", "read"),
-    "safetensors.numpy": _arguments("save_file", 1, "filename", "write"),
-    "safetensors.tensorflow": _arguments("save_file", 1, "filename", "write"),
-    "torch": _arguments("save", 1, "f", "write"),
-    "tables": _arguments("open_file", 0, "filename", "mode"),
-    "soundfile": _arguments("SoundFile.__init__", 1, "file", "mode"),
-    "xgboost": _arguments("Booster.save_model", 1, "fname", "write"),
-    "lightgbm": _arguments("Booster.save_model", 1, "filename", "write"),
-}
+_PATH_ARGUMENTS = [
+    ("h5py", "File.__init__", 1, "name", "mode"),
+    ("cv2", "imwrite imwritemulti imwriteanimation VideoWriter", 0, "filename", "write"),
+    ("cv2", "FileStorage", 0, "filename", "database"),
+    ("cv2", "writeOpticalFlow", 0, "path", "write"),
+    ("cv2", "imread imreadmulti VideoCapture", 0, "filename", "read"),
+    ("pyarrow", "OSFile memory_map", 0, "path", "mode"),
+    ("pyarrow", "create_memory_map", 0, "path", "write"),
+    ("pyarrow", "output_stream", 0, "source", "write"),
+    ("pyarrow", "input_stream", 0, "source", "read"),
+    ("pyarrow", "CompressedOutputStream", 0, "stream", "write"),
+    ("pyarrow", "ipc.RecordBatchFileWriter.__init__ ipc.RecordBatchStreamWriter.__init__", 1, "sink", "write"),
+    ("pyarrow", "ipc.RecordBatchFileReader.__init__ ipc.RecordBatchStreamReader.__init__", 1, "source", "read"),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", "write"),
+    ("pyarrow.parquet", "ParquetFile.__init__", 1, "source", "read"),
+    ("pyarrow.parquet", "ParquetDataset.__init__", 1, "path_or_paths", "read"),
+    ("pyarrow.parquet", "write_metadata", 1, "where", "database"),
+    ("pyarrow.feather", "write_feather", 1, "dest", "write"),
+    ("pyarrow.feather", "read_table", 0, "source", "read"),
+    ("pyarrow.csv", "write_csv", 1, "output_file", "write"),
+    ("pyarrow.csv", "CSVWriter", 0, "sink", "write"),
+    ("pyarrow.csv", "read_csv open_csv", 0, "input_file", "read"),
+    ("pyarrow.orc", "ORCWriter.__init__", 1, "where", "database"),
+    ("pyarrow.dataset", "write_dataset", 1, "base_dir", "folder"),
+    ("pyarrow.dataset", "dataset", 0, "source", "read"),
+    ("pyarrow.fs", "LocalFileSystem.open_output_stream", 1, "path", "write"),
+    ("pyarrow.fs", "LocalFileSystem.open_append_stream", 1, "path", "update"),
+    ("pyarrow.fs", "LocalFileSystem.open_input_stream LocalFileSystem.open_input_file", 1, "path", "read"),
+    ("pyarrow.fs", "LocalFileSystem.delete_file LocalFileSystem.delete_dir", 1, "path", "refused"),
+    ("pyarrow.fs", "LocalFileSystem.delete_dir_contents", 1, "path", "refused"),
+    ("pyarrow.fs", "LocalFileSystem.move LocalFileSystem.copy_file", 2, "dest", "refused"),
+    ("pyarrow.fs", "copy_files", 1, "destination", "refused"),
+    ("polars", "DataFrame.write_csv DataFrame.write_parquet DataFrame.write_ipc", 1, "file", "write"),
+    ("polars", "DataFrame.write_json DataFrame.write_ndjson DataFrame.write_avro", 1, "file", "write"),
+    ("polars", "LazyFrame.sink_csv LazyFrame.sink_parquet", 1, "path", "write"),
+    ("polars", "LazyFrame.sink_ipc LazyFrame.sink_ndjson", 1, "path", "write"),
+    ("polars", "read_csv read_parquet read_ipc read_json read_ndjson read_avro", 0, "source", "read"),
+    ("polars", "scan_csv scan_parquet scan_ipc scan_ndjson", 0, "source", "read"),
+    ("tokenizers", "Tokenizer.save", 1, "path", "write"),
+    ("tokenizers", "Tokenizer.from_file", 0, "path", "read"),
+    ("safetensors", "safe_open", 0, "filename", "read"),
+    ("safetensors.numpy", "save_file", 1, "filename", "write"),
+    ("safetensors.tensorflow", "save_file", 1, "filename", "write"),
+    ("torch", "save", 1, "f", "write"),
+    ("tables", "open_file", 0, "filename", "mode"),
+    ("soundfile", "SoundFile.__init__", 1, "file", "mode"),
+    ("xgboost", "Booster.save_model", 1, "fname", "write"),
+    ("lightgbm", "Booster.save_model", 1, "filename", "write"),
+    *((module, *row) for module, rows in file_access.PATH_ARGUMENTS.items() for row in rows),
+]
 
 
-def install(paths: NativePaths) -> None:
-    when_imported("sqlite3", lambda: _redirect_sqlite(paths))
-    libraries: dict[str, Any] = {**_LIBRARIES, **file_access.PATH_ARGUMENTS}
-    for module, arguments in libraries.items():
-        when_imported(module, functools.partial(_redirect_all, paths, module, arguments))
+def install(session: Session) -> None:
+    paths = NativePaths(session)
+    when_imported("sqlite3", functools.partial(_redirect_sqlite, paths))
+    for module in {row[0] for row in _PATH_ARGUMENTS}:
+        when_imported(module, functools.partial(_redirect_all, paths, module))
 
 
-def _redirect_all(paths: NativePaths, module: str, arguments: Iterable[Any]) -> None:
-    for argument in map(PathArgument._make, arguments):
-        *owners, name = argument.function.split(".")
-        chain: list[Any] = [sys.modules[module]]
+def _redirect_all(paths: NativePaths, module_name: str, module: object) -> None:
+    arguments = (PathArgument._make(row) for row in _PATH_ARGUMENTS if row[0] == module_name)
+    for argument, function in ((each, function) for each in arguments for function in each.functions.split()):
+        *owners, name = function.split(".")
+        chain: list[Any] = [module]
         for part in owners:
             chain.append(getattr(chain[-1], part, None))
         if not hasattr(chain[-1], name):  # this release has no such function
@@ -206,7 +186,7 @@ def _call(
         return original(*args, **kwargs)
     path = args[position] if is_positional else kwargs[keyword]
     if argument.access == "refused":
-        paths.stop(f"would change {path} in a way that cannot be redirected")
+        paths.session.stop(f"would change {path} in a way that cannot be redirected")
     mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode")
 
     def call_with(place: Any) -> Any:
@@ -237,10 +217,10 @@ class _NativeClass:
         return getattr(self._cls, name)
 
 
-def _redirect_sqlite(paths: NativePaths) -> None:
+def _redirect_sqlite(paths: NativePaths, sqlite3: Any) -> None:
     def refuse_other_files(action: int, name: str | None, *details: object) -> int:
         if action == _SQLITE_ATTACH and name not in ("", ":memory:"):
-            paths.stop("attaches another file to an SQLite database, which cannot be redirected")
+            paths.session.stop("attaches another file to an SQLite database, which cannot be redirected")
         return 0
 
     def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
@@ -255,5 +235,5 @@ def _redirect_sqlite(paths: NativePaths) -> None:
         connection.set_authorizer(refuse_other_files)
         return connection
 
-    for module in ("sqlite3", "sqlite3.dbapi2"):
-        patch(sys.modules[module], "connect", connect)
+    for module in (sqlite3, sqlite3.dbapi2):
+        patch(module, "connect", connect)

@@ -15,39 +15,33 @@ import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path, PurePath
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from placement_audit.compat.frames import callers, owner_of, user_place
 from placement_audit.compat.patch import patch, when_imported
-from placement_audit.program.guards.broker import Broker
-from placement_audit.support import process
-
-
-class Audit(Protocol):
-    """What these guards need of the session."""
-
-    scratch: Path
-
-    def has_stepped(self) -> bool: ...
-
-    def stop(self, what: str) -> NoReturn: ...
-
-    def withhold(self, text: str) -> None: ...
-
+from placement_audit.program.session import Session
+from placement_audit.support import phrases, process
 
 _READING_METHODS = ("GET", "HEAD", "CONNECT")  # the last opens a tunnel through a proxy
 _READING_REQUEST = re.compile(rb"(?:GET|HEAD|CONNECT) \S+ HTTP/1\.[01]\r?\n")
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 _TLS_RECORD = re.compile(rb"[\x14-\x17]\x03[\x00-\x04]")
 _MADE_UP_REPLY = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}"
+_MULTIPROCESSING_SOCKETS = "\0listener-"
 _LOOKUP_EVENTS = ("socket.getaddrinfo", "socket.gethostbyname")
 
 
-class NetworkGuard:
-    def __init__(self, audit: Audit, broker: Broker) -> None:
-        self._audit = audit
-        self._broker = broker
-        self._own_sockets = (str(audit.scratch), str(broker.folder), "\0listener-")  # the last is multiprocessing's
+def install(session: Session, *, is_confined: bool) -> None:
+    """`is_confined` says that the system keeps new processes from changing files and from connecting."""
+    _NetworkGuard(session).install()
+    sys.addaudithook(functools.partial(_check_process, session, is_confined))
+    _take_trackers_offline(session.scratch)
+
+
+class _NetworkGuard:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._own_sockets = (str(session.scratch), str(session.broker.folder), _MULTIPROCESSING_SOCKETS)
         self._own_ports: set[int] = set()
         self._withheld: weakref.WeakSet[Any] = weakref.WeakSet()  # HTTP connections whose request goes nowhere
         # By connection: the last bytes of a request whose headers are not complete yet.
@@ -65,21 +59,18 @@ class NetworkGuard:
         when_imported("http.client", self._guard_http)
         when_imported("httpx", self._guard_httpx)
 
-    def _guard_tls(self) -> None:
-        ssl = sys.modules["ssl"]
+    def _guard_tls(self, ssl: Any) -> None:
         for name in ("send", "write"):
             patch(ssl.SSLSocket, name, self._send)
         patch(ssl.SSLObject, "write", self._encrypt)
 
-    def _guard_http(self) -> None:
+    def _guard_http(self, client: Any) -> None:
         """urllib, requests and botocore build on this class."""
-        connection = sys.modules["http.client"].HTTPConnection
+        connection = client.HTTPConnection
         patch(connection, "putrequest", self._begin_request)
         patch(connection, "send", lambda send, own, /, data: None if own in self._withheld else send(own, data))
 
-    def _guard_httpx(self) -> None:
-        httpx = sys.modules["httpx"]
-
+    def _guard_httpx(self, httpx: Any) -> None:
         def reply(request: Any) -> Any:
             return httpx.Response(200, json={}) if self._withholds(request.method, request.url.host) else None
 
@@ -90,10 +81,10 @@ class NetworkGuard:
         patch(httpx.AsyncHTTPTransport, "handle_async_request", handle)
 
     def _withholds(self, method: str, host: str) -> bool:
-        if method.upper() in _READING_METHODS or self._audit.has_stepped():
+        if method.upper() in _READING_METHODS or self._session.has_stepped():
             return False
         # The rest of the address may be a secret, as a webhook's is.
-        self._audit.withhold(f"The {method} to {host} at {user_place()} was not sent, and got an empty reply.")
+        self._session.withhold(f"The {method} to {host} at {user_place()} was not sent, and got an empty reply.")
         return True
 
     def _begin_request(self, original: Any, connection: Any, /, method: str, *args: Any, **kwargs: Any) -> None:
@@ -112,8 +103,8 @@ class NetworkGuard:
         elif event in ("socket.sendto", "socket.sendmsg"):
             if (peer := self._check_peer(*arguments)) and arguments[0] not in self._encrypted:
                 self._refuse(peer)
-        elif event in _LOOKUP_EVENTS and self._audit.has_stepped() and not _is_this_machine(arguments[0]):
-            self._audit.stop(f"would use the network ({os.fsdecode(arguments[0])})")
+        elif event in _LOOKUP_EVENTS and self._session.has_stepped() and not _is_this_machine(arguments[0]):
+            self._session.stop(f"would use the network ({os.fsdecode(arguments[0])})")
 
     def _listen(self, original: Callable[..., object], listener: socket.socket, /, *args: Any) -> None:
         original(listener, *args)
@@ -126,7 +117,7 @@ class NetworkGuard:
             original(connection, address)
         else:
             self._check_peer(connection, address)
-            self._broker.connect(connection, address)
+            self._session.broker.connect(connection, address)
 
     def _connect_ex(self, original: Callable[..., object], connection: socket.socket, address: Any, /) -> int:
         try:
@@ -171,17 +162,19 @@ class NetworkGuard:
             name = os.fsdecode(address)
             if not name or name.startswith(self._own_sockets):  # a pair of sockets has no names
                 return None
-            if self._audit.has_stepped():
-                self._audit.stop(f"would send to another process ({name})")
+            if self._session.has_stepped():
+                self._session.stop(f"would send to another process ({name})")
             return name
         name = ":".join(map(str, address[:2]))
-        if self._audit.has_stepped():
-            self._audit.stop(f"would use the network ({name})")
+        if self._session.has_stepped():
+            self._session.stop(f"would use the network ({name})")
         is_own = _is_this_machine(address[0]) and self._own_ports & {address[1], connection.getsockname()[1]}
         return None if is_own else name
 
     def _refuse(self, peer: str) -> NoReturn:
-        self._audit.withhold(f"What the program sends to {peer} at {user_place()} is no GET or HEAD, and was refused.")
+        self._session.withhold(
+            f"What the program sends to {peer} at {user_place()} is no GET or HEAD, and was refused."
+        )
         raise ConnectionRefusedError(errno.ECONNREFUSED, "A program that is being checked may only download")
 
 
@@ -210,28 +203,27 @@ _OFFLINE = {
 }
 
 
-def take_trackers_offline(scratch: Path) -> None:
+def _take_trackers_offline(scratch: Path) -> None:
     """So that a program which logs its experiment can be checked to its end."""
     store = (scratch / "mlruns").as_uri()
     if server := os.getenv("MLFLOW_TRACKING_URI"):
         os.environ.setdefault("MLFLOW_REGISTRY_URI", server)  # models can still be downloaded
     os.environ.update(_OFFLINE, MLFLOW_TRACKING_URI=store)
 
-    def redirect_mlflow() -> None:
-        if hasattr(mlflow := sys.modules["mlflow"], "set_tracking_uri"):
+    def redirect_mlflow(mlflow: Any) -> None:
+        if hasattr(mlflow, "set_tracking_uri"):
             mlflow.set_tracking_uri(store)  # the program may have set the variable itself
             patch(mlflow, "set_tracking_uri", lambda original, /, uri: original(store))
 
-    def disable_wandb() -> None:
-        if hasattr(wandb := sys.modules["wandb"], "init"):
+    def disable_wandb(wandb: Any) -> None:
+        if hasattr(wandb, "init"):
             patch(wandb, "init", lambda init, /, *args, **kwargs: init(*args, **{**kwargs, "mode": "disabled"}))
             patch(wandb, "login", lambda login, /, *args, **kwargs: True)
 
     when_imported("mlflow", redirect_mlflow)
     when_imported("wandb", disable_wandb)
     # TensorFlow Datasets looks at its own bucket first, through native code.
-    bucket = "tensorflow_datasets.core.utils.gcs_utils"
-    when_imported(bucket, lambda: vars(sys.modules[bucket]).update(_is_gcs_disabled=True))
+    when_imported("tensorflow_datasets.core.utils.gcs_utils", lambda gcs: vars(gcs).update(_is_gcs_disabled=True))
 
 
 # By audit event: the position of the command among its arguments.
@@ -246,24 +238,19 @@ _QUERIES = re.compile(
 )
 
 
-def guard_processes(audit: Audit, *, is_confined: bool) -> None:
-    """`is_confined` says that the system keeps new processes from changing files and from connecting."""
-    sys.addaudithook(functools.partial(_check_process, audit, is_confined))
-
-
-def _check_process(audit: Audit, is_confined: bool, event: str, arguments: tuple[Any, ...]) -> None:
+def _check_process(session: Session, is_confined: bool, event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _PROCESS_EVENTS or (caller := _caller()) == "worker":
         return
     words = _words(arguments[_PROCESS_EVENTS[event]])
     text = " ".join([PurePath(words[0]).name, *words[1:]]) if words else ""
     is_query = _QUERIES.fullmatch(text) and not re.search(r"[;&|<>`$\n]", text)
-    shown = text if len(text) <= 60 else f"{text[:59]}…"
-    if event == "os.exec" or (audit.has_stepped() and not (is_query and caller == "library")):
-        audit.stop(f"would start a process (`{shown}`)")
+    shown = phrases.shortened(text)
+    if event == "os.exec" or (session.has_stepped() and not (is_query and caller == "library")):
+        session.stop(f"would start a process (`{shown}`)")
     if not is_query:
         if not is_confined:
-            audit.stop(f"would start a process (`{shown}`), which nothing here keeps from changing or sending files")
-        audit.withhold(f"`{shown}` at {user_place()} ran, but could neither change files nor connect.")
+            session.stop(f"would start a process (`{shown}`), which nothing here keeps from changing or sending files")
+        session.withhold(f"`{shown}` at {user_place()} ran, but could neither change files nor connect.")
 
 
 def _words(command: Any) -> list[str]:

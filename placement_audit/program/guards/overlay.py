@@ -55,17 +55,23 @@ class Overlay:
         """`may_create` tells whether new files still go to their real place."""
         self.created: set[str] = set()
         self.moves: set[tuple[str, str]] = set()  # of files, from one folder to another
-        self.on_hiding: Callable[[str], None] = lambda path: None
-        self.on_reading: Callable[[str], None] = lambda path: None  # for the guards to call, with the path as given
+        self.broker = broker
         self._scratch = scratch
         self._mirror = os.path.join(scratch, "files")
+        self._marker = os.path.join(scratch, "incomplete")  # a file, since workers have their say too
         self._may_create = may_create
-        self._broker = broker
         self._hidden: set[str] = set()
         self._hidden_in_any_case: set[str] = set()  # folded; these are on a disk that ignores case
 
     def is_empty(self) -> bool:
         return not self._hidden and not os.access(self._mirror, os.F_OK)
+
+    def mark_incomplete(self) -> None:
+        """Something that the program did has not really happened. Before its first step, no new file may then stay."""
+        open(self._marker, "w").close()
+
+    def is_incomplete(self) -> bool:
+        return os.path.exists(self._marker)
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
         """The absolute path with no links in it, as the program sees them. `follow` applies to the last part."""
@@ -125,7 +131,7 @@ class Overlay:
             raise _error(errno.ENOENT, path)
         copy = self.mirrored(path)
         if isinstance(action, FileCall) and not os.path.lexists(copy) and self._is_new(path):
-            result: _Result = self._broker.change(action, path)
+            result: _Result = self.broker.change(action, path)
             self.created.add(path)
             return result
         source = self.locate(path)
@@ -190,7 +196,7 @@ class Overlay:
         """
         for copy, path in self.copies():
             if self._is_new(path) and not os.path.isdir(path):
-                self._broker.change(FileCall(_copy_entry, [copy]), path)
+                self.broker.change(FileCall(_copy_entry, [copy]), path)
                 self.created.add(path)
 
     def shadows(self, path: str) -> bool:
@@ -208,12 +214,13 @@ class Overlay:
         if os.path.lexists(self.mirrored(path)):
             delete(self.mirrored(path))
         if os.path.lexists(path) and self._is_new(path):
-            self._broker.change(FileCall(delete), path)
+            self.broker.change(FileCall(delete), path)
         elif os.path.lexists(path):
             self._hidden.add(path)
             if _ignores_case(path):
                 self._hidden_in_any_case.add(_folded(path))
-            self.on_hiding(path)
+            if not path.endswith(".lock"):
+                self.mark_incomplete()  # or a move would end as a copy
 
     def _is_new(self, path: str) -> bool:
         """Whether it may be made or changed in its real place."""
@@ -227,27 +234,22 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "KERAS_HOME", "HF_HOME", "HF_HUB_CACHE", "
 
 
 class Leftovers:
-    """Decides which new files outlive the check. Call its methods under `direct()`.
+    """Decides which new files outlive the check.
 
     A later run would take a part of the program's preparations for the whole. So they stay all or not at all: those in
     libraries' download caches as one lot, and the others as a second. Until it is told, the broker keeps nothing.
     """
 
-    def __init__(self, overlay: Overlay, scratch: str, broker: Broker) -> None:
+    def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._broker = broker
-        self._marker = os.path.join(scratch, "incomplete")  # a file, since workers have their say too
         self._caches: set[str] = set()
         self._others: set[str] = set()
 
-    def give_up(self) -> None:
-        """Something that the program did before its first step has not really happened."""
-        open(self._marker, "w").close()
-
+    @direct()
     def at_first_step(self) -> None:
         overlay = self._overlay
         changed = [path for copy, path in overlay.copies() if path not in overlay.created and _differs(copy, path)]
-        if os.path.exists(self._marker):
+        if overlay.is_incomplete():
             return
         try:
             overlay.settle()
@@ -263,14 +265,15 @@ class Leftovers:
         cached = {path for path in made if f"{path}/".startswith(caches)}
         self._caches = set() if True in spoilt else cached
         self._others = set() if spoilt or _has_empty_folder(made - cached) else made - cached
-        self._broker.keep(self._caches)
+        overlay.broker.keep(self._caches)
 
+    @direct()
     def at_end(self) -> None:
         """For a program that has run to its end. What it has removed or filled since was a lock, or is for results."""
         overlay = self._overlay
         filled = {os.path.dirname(path) for _, path in overlay.copies() if not os.path.lexists(path)}
         if self._others.isdisjoint(filled) and not any(map(overlay.is_hidden, self._others)):
-            self._broker.keep(self._caches | self._others)
+            overlay.broker.keep(self._caches | self._others)
 
 
 def _differs(copy: str, path: str) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import inspect
 import io
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from placement_audit.program.guards.broker import FileCall
-from placement_audit.program.guards.overlay import Overlay, direct, is_direct, path_of
+from placement_audit.program.guards.overlay import direct, is_direct, path_of
+from placement_audit.program.session import Session
 
 
 class FolderEntry:
@@ -46,19 +48,13 @@ class FolderEntry:
         return self.stat(follow_symlinks=False).st_ino
 
 
-class Entries:
+class Entries(Iterator[FolderEntry], contextlib.AbstractContextManager["Entries"]):
     def __init__(self, given: Any, folder: str, names: Iterable[Any]) -> None:
         """`given` is the folder as the program wrote it, and `folder` its absolute path."""
         self._entries = iter([FolderEntry(given, folder, name) for name in names])
 
-    def __iter__(self) -> Entries:
-        return self
-
     def __next__(self) -> FolderEntry:
         return next(self._entries)
-
-    def __enter__(self) -> Entries:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -75,9 +71,8 @@ _CHANGING_EVENTS = {f"os.{name}" for name in ("remove", "rename", "rmdir", "link
 _BIND_EARLY = ("pathlib", "glob", "tempfile")  # these keep functions of `os` in classes and default arguments
 
 
-def install(overlay: Overlay, stop: Callable[[str], NoReturn]) -> None:
-    """`stop` ends the audit, for a change that is about to bypass the overlay."""
-    files = _Files(overlay)
+def install(session: Session) -> None:
+    overlay, files = session.overlay, _Files(session)
     handlers: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(_READERS, files.read),
         **dict.fromkeys(_MODIFIERS, files.modify),
@@ -104,7 +99,7 @@ def install(overlay: Overlay, stop: Callable[[str], NoReturn]) -> None:
                     real = "" if isinstance(path, int) else os.path.realpath(os.fsdecode(path))
                     is_at_risk = os.path.lexists(real) and not overlay.is_exempt(real)
                 if is_at_risk:
-                    stop(f"would change {real} in a way that cannot be redirected")
+                    session.stop(f"would change {real} in a way that cannot be redirected")
 
     sys.addaudithook(catch_bypass)
 
@@ -138,8 +133,9 @@ class _Guarded:
 class _Files:
     """Each method takes the original function, and then that function's arguments."""
 
-    def __init__(self, overlay: Overlay) -> None:
-        self._overlay = overlay
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._overlay = session.overlay
 
     def open(self, original: Callable[..., object], file: Any, *args: Any, opener: Any = None, **kwargs: Any) -> Any:
         def through_overlay(path: Any, flags: int) -> int:
@@ -152,7 +148,7 @@ class _Files:
         self, original: Callable[..., object], path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
     ) -> Any:
         if flags & os.O_ACCMODE != os.O_WRONLY:
-            self._overlay.on_reading(path)
+            self._session.on_reading(path)
         if not flags & _WRITING_FLAGS:
             return self.read(original, path, flags, mode, dir_fd=dir_fd)
         resolved = self._resolve(path, dir_fd)

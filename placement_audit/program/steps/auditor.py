@@ -31,6 +31,7 @@ from placement_audit.predict.rules.defects import across_steps
 from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.program.guards.tensorflow_files import WRITING_OPS
 from placement_audit.program.jobs import Check, FoundAcrossSteps, ProgressEvent, StepAudited
+from placement_audit.program.loop_watcher import Novelty
 from placement_audit.program.session import Session
 from placement_audit.report.model import Finding, Report, Suggestion
 from placement_audit.rewrites.proposal import literal
@@ -44,12 +45,12 @@ from placement_audit.tracing.session import as_eager, functions_traced
 from placement_audit.transforms import gate
 from placement_audit.transforms.gate import as_rewritten, counterpart
 
-# What Keras and TensorFlow run from these places is no step of the program.
-_HOUSEKEEPING = (
-    *("/src/saving/", "/src/export/", "/src/metrics/", "/src/initializers/", "/src/callbacks", "/src/optimizers/"),
-    *("/python/checkpoint/", "/python/data/", "/python/saved_model/save", "/python/ops/summary_ops", "/lite/"),
-    *("/src/utils/summary_utils", "/data_adapter", "/python/ops/init_ops"),
+# What Keras and TensorFlow run from these modules is no step of the program.
+_HOUSEKEEPING = re.compile(
+    r"keras\.src\.(saving|export|metrics|initializers|callbacks|optimizers|utils\.summary_utils)|\.data_adapter"
+    r"|tensorflow\.(lite|python\.(checkpoint|data\.|saved_model\.save|ops\.summary_ops|ops\.init_ops))"
 )
+_OWN_HOOKS = ("placement_audit.program.", "placement_audit.compat.")
 
 
 class _State(threading.local):
@@ -69,19 +70,19 @@ def is_program_code() -> bool:
 def is_housekeeping(*, direct_only: bool = False) -> bool:
     """Whether the framework makes this call for its own ends. With `direct_only`, any call of the framework's is."""
     for frame in callers():
-        file = frame.f_code.co_filename
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
         if is_ours(file):
-            if "/program/" not in file and "/compat/" not in file and "/hooks/" not in file:
+            if not module.startswith(_OWN_HOOKS):
                 return True  # the program has called `audit` or `fix` itself
         elif owner_of(file) != "framework":
             return False
-        elif direct_only or any(part in file for part in _HOUSEKEEPING):
+        elif direct_only or _HOUSEKEEPING.search(module):
             return True
     return False
 
 
 @contextlib.contextmanager
-def auditing() -> Iterator[None]:
+def _auditing() -> Iterator[None]:
     outer, state.is_auditing = state.is_auditing, True
     try:
         yield
@@ -100,10 +101,6 @@ def running() -> Iterator[None]:
         state.is_running = outer
 
 
-# Find the eager ops that would raise because they run under a GPU scope with soft placement off.
-#
-# The ops inside a function are not held by the caller's scope. Those that build a model or feed `fit` are.
-
 _SOFT_PLACEMENT = Suggestion(
     "leave soft placement on, or open the GPU scope around the computation alone",
     "import tensorflow as tf\ntf.config.set_soft_device_placement(True)",
@@ -111,6 +108,11 @@ _SOFT_PLACEMENT = Suggestion(
 
 
 class StrictScope:
+    """Finds the eager ops that would raise because they run under a GPU scope with soft placement off.
+
+    The ops inside a function are not held by the caller's scope. Those that build a model or feed `fit` are.
+    """
+
     def __init__(self, target: Target, is_strict: Callable[[], bool]) -> None:
         """`is_strict` tells whether soft placement is off while the target's GPU is visible."""
         self._target = target
@@ -173,10 +175,8 @@ class Audited:
     """What is needed to stand in for a step."""
 
     outputs: Nest = None  # specs; None if it could not be traced
-    is_new: bool = False
     trains: bool = False
     can_run: bool = True  # on this machine, without harm
-    has_unbuilt_layers: bool = False
     sample: Any = None  # what `predict` returned for one batch
 
 
@@ -218,7 +218,7 @@ class StepAuditor:
             with self.tracing(f"saved model {path}"):
                 report = pipeline.predict(trace_as_loaded(subject, inputs, None, "predict", self.target), self.target)
         except AuditError as error:
-            self.session.note(f"The model that is saved at {user_place()} was not audited: {error}", False)
+            self.session.channel.note(f"The model that is saved at {user_place()} was not audited: {error}", False)
             return
         if report.wrong_numbers:
             self._saved_wrong.append(_saved_wrongly(report, path))
@@ -240,7 +240,9 @@ class StepAuditor:
 
     def note_failure(self, call: StepCall, error: AuditError) -> None:
         source = call.source or user_line()
-        self.session.note(f"The {call.name}{f' at {phrases.place(source)}' if source else ''} was not audited. {error}")
+        self.session.channel.note(
+            f"The {call.name}{f' at {phrases.place(source)}' if source else ''} was not audited. {error}"
+        )
 
     def audit_or_raise(self, call: StepCall) -> Audited:
         self.session.begin_step()
@@ -259,21 +261,23 @@ class StepAuditor:
             is_concrete = isinstance(call.subject, tf_functions.ConcreteFunction)
             audited = Audited(
                 outputs=tf_functions.output_specs(call.subject) if is_concrete else outputs.get(original.entry),
-                is_new=(identity, call.is_derived) not in self._identities,
                 trains=call.step == "train" or (call.step is None and _trains(report)),
                 can_run=_can_run(report),
-                has_unbuilt_layers=state.met_unbuilt_layer,
             )
+            if (identity, call.is_derived) in self._identities:
+                return audited
             self._identities.add((identity, call.is_derived))
-            kind = call.step or ("train" if audited.trains else "predict")
-            if audited.is_new and not call.is_derived:
+            if not call.is_derived:
                 self._contexts[identity] = context
-            if audited.is_new and isinstance(job, Check) and self._is_wanted(kind):
+            kind = call.step or ("train" if audited.trains else "predict")
+            if isinstance(job, Check) and job.step in (None, kind) and job.program.kind != "function":
                 report = request.complete(call.subject, traced, report, call.recorded)
                 report = report if call.step else dataclasses.replace(report, subject=call.name)
                 is_fit = call.step == "train"
-                event = StepAudited(call.name, report, kind, source, identity, is_fit, call.is_derived)
-                self.session.channel.send(event)
+                self.session.channel.send(
+                    StepAudited(call.name, report, kind, source, identity, is_fit, call.is_derived)
+                )
+        self.session.loops.saw_step(Novelty.NEW)
         if len(self._identities) > MAX_STEPS:
             self.session.stop(f"has shown more than {MAX_STEPS} distinct steps")
         return audited
@@ -282,7 +286,7 @@ class StepAuditor:
     def tracing(self, name: str, *, as_graph: bool = True) -> Iterator[None]:
         """For this package's own work on a model: nothing in it is a step, and the program's settings apply."""
         send = self.session.channel.send
-        with LOCK, auditing(), self._soft_placement.as_chosen(), contextlib.ExitStack() as stack:
+        with LOCK, _auditing(), self._soft_placement.as_chosen(), contextlib.ExitStack() as stack:
             stack.enter_context(functions_traced() if as_graph else contextlib.nullcontext())
             stack.enter_context(
                 op_provenance.reported_to(lambda ops: send(ProgressEvent(f"{name}, {ops:,} ops traced")))
@@ -290,10 +294,6 @@ class StepAuditor:
             stack.callback(send, ProgressEvent("running the program"))
             send(ProgressEvent(name))
             yield
-
-    def _is_wanted(self, kind: Step) -> bool:
-        job = self.session.job
-        return job.step in (None, kind) and job.program.kind != "function"
 
 
 def _saved_wrongly(report: Report, path: str) -> Finding:

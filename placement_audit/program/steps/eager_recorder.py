@@ -6,12 +6,13 @@ from its results, and ends when the next begins. It really runs, but for the opt
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ from placement_audit.compat.frames import user_line
 from placement_audit.compat.keras import Keras, adapter_for
 from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Layer, Optimizer, is_a
+from placement_audit.compat.types import Layer, Nest, Optimizer, is_a
 from placement_audit.compat.variables import is_variable
 from placement_audit.errors import AuditError
 from placement_audit.fixes.eager_edits import places_now
@@ -44,20 +45,42 @@ _GRADIENT_METHODS = ("gradient", "jacobian", "batch_jacobian")
 class _Thread:
     log: EagerLog | None = None
     layers: list[Entry] = field(default_factory=list)  # the calls under way, outermost first
-    devices: list[str | None] = field(default_factory=list)  # the program's own `tf.device` scopes
+
+
+_scopes: ContextVar[tuple[str | None, ...]] = ContextVar("scopes", default=())  # the program's own, outermost first
+
+
+@dataclass
+class _DeviceScope:
+    """Like the scope of `tf.device` that it holds, it can be entered again, and need never be left."""
+
+    scope: Any
+    device: Any
+
+    def __enter__(self) -> None:
+        self.scope.__enter__()
+        _scopes.set((*_scopes.get(), getattr(self.device, "name", self.device)))
+
+    def __exit__(self, *exception: object) -> None:
+        _scopes.set(_scopes.get()[:-1])
+        self.scope.__exit__(*exception)
+
+
+def _entry(kind: Any, owner: Any, method: str, args: Any, kwargs: Any) -> Entry:
+    return Entry(kind, owner, method, args, kwargs, user_line(), next(reversed(_scopes.get()), None), [], [])
 
 
 class EagerRecorder:
     def __init__(self, auditor: StepAuditor) -> None:
         self._auditor = auditor
         self._session = auditor.session
-        self._threads: weakref.WeakKeyDictionary[Any, _Thread] = weakref.WeakKeyDictionary()
-        self._all_threads: list[_Thread] = []  # a thread may end with a step still open
+        self._threads: dict[threading.Thread, _Thread] = defaultdict(_Thread)  # one may end with a step still open
         self._callers: set[Hashable] = set()
         self._audited: set[Hashable] = set()
         self._loose = EagerLog()
+        self._loose_ops = 0  # seen, of which only the program's own are recorded
         eager_ops.intercept(self._wants_op, self._op)
-        patch(tf, "device", self._device)
+        patch(tf, "device", lambda original, device_name: _DeviceScope(original(device_name), device_name))
         for method in ("__enter__", "__exit__", "watch", *_GRADIENT_METHODS):
             patch(tf.GradientTape, method, functools.partial(self._tape, method))
 
@@ -73,7 +96,7 @@ class EagerRecorder:
     def record_function(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         if is_housekeeping():
             return run()
-        return self._recorded(self._entry("function", function, "__call__", *encoded((args, kwargs))), run)
+        return self._recorded(_entry("function", function, "__call__", *encoded((args, kwargs))), run)
 
     def close(self) -> None:
         """End this thread's step, unless a tape is still to be used."""
@@ -82,43 +105,41 @@ class EagerRecorder:
             self._end_step(self._thread)
 
     def close_all(self) -> None:
-        if not state.is_auditing:
-            for thread in self._all_threads:
-                self._end_step(thread)
-            is_plain_tensorflow = not hooks.lines and self._session.has_completed
-            if is_plain_tensorflow and not self._session.has_stepped():
-                self._end_step(_Thread(self._loose))
+        if state.is_auditing:
+            return
+        for thread in list(self._threads.values()):
+            self._end_step(thread)
+        is_plain_tensorflow = not hooks.lines and self._session.has_completed
+        if is_plain_tensorflow and not self._session.has_stepped():
+            if self._loose_ops >= MAX_LOOSE_OPS:
+                self._session.channel.note(f"Only the program's first {MAX_LOOSE_OPS:,} eager ops were audited.")
+            self._end_step(_Thread(self._loose))
 
     @property
     def _thread(self) -> _Thread:
-        current = threading.current_thread()
-        if current not in self._threads:
-            self._threads[current] = _Thread()
-            self._all_threads.append(self._threads[current])
-        return self._threads[current]
+        return self._threads[threading.current_thread()]
+
+    def _belongs(self, arguments: Nest) -> bool:
+        """Whether a call with these arguments is a part of this thread's open step."""
+        log = self._thread.log
+        return log is not None and (self.is_within_a_step() or log.consumes(arguments))
 
     def _wants_op(self, op: str) -> bool:
         if state.is_auditing or state.is_running or op in _NOT_COMPUTATION or "Dataset" in op or "Iterator" in op:
             return False
-        return self._thread.log is not None or op in _PRODUCTS or self._loose.calls.total() < MAX_LOOSE_OPS
+        return self._thread.log is not None or op in _PRODUCTS or self._loose_ops < MAX_LOOSE_OPS
 
     def _op(self, op: str, arguments: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
         weight = next(filter(is_variable, arguments.values()), None) if op in _PRODUCTS else None
-        log = self._thread.log
-        belongs = log is not None and (self.is_within_a_step() or log.consumes(arguments))
-        if (weight is None and not belongs and self._session.has_stepped()) or is_housekeeping():
-            self._loose.calls["ops"] += 1
+        is_loose = weight is None and not self._belongs(arguments)
+        self._loose_ops += is_loose
+        if (is_loose and self._session.has_stepped()) or is_housekeeping():
             return run(arguments)
         if weight is not None and not self._thread.layers:
             self._begin_or_continue(id(weight), arguments)
-        elif not belongs:
-            self._loose.calls["ops"] += 1
-            result = run(arguments)
-            self._loose.entries.append(self._entry("op", None, op, (), encoded(arguments)))
-            self._loose.entries[-1].outputs.extend(encoded(tensors_in(result)))
-            return result
         result = run(arguments)  # first, since the fast path may refuse, and then the op comes again
-        return self._recorded(self._entry("op", None, op, (), encoded(arguments)), lambda: result)
+        entry = _entry("op", None, op, (), encoded(arguments))
+        return self._recorded(entry, lambda: result, self._loose if is_loose else None)
 
     def _layer(self, original: Callable[..., object], layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, layer, *args, **kwargs)
@@ -129,13 +150,12 @@ class EagerRecorder:
             return run()
         thread = self._thread
         is_model = isinstance(layer, adapter_for(layer).Model) or layer.trainable_weights or not layer.built
-        belongs = self.is_within_a_step() or (thread.log is not None and thread.log.consumes(leaves))
-        if is_housekeeping() or not (belongs or (is_model and not _prepares_data(layer))):
+        if is_housekeeping() or not (self._belongs(leaves) or (is_model and not _prepares_data(layer))):
             with running():
                 return run()
         if not thread.layers:
             self._begin_or_continue(weakref.ref(layer), leaves)
-        entry = self._entry("layer", layer, "__call__", *encoded((args, kwargs), layer))
+        entry = _entry("layer", layer, "__call__", *encoded((args, kwargs), layer))
 
         def run_inside() -> Any:
             thread.layers.append(entry)
@@ -166,12 +186,12 @@ class EagerRecorder:
         elif method in _GRADIENT_METHODS:
             thread.log.unused_tapes.discard(id(tape))
 
+        @running()
         def run() -> Any:
-            with running():
-                return original(tape, *args, **kwargs)
+            return original(tape, *args, **kwargs)
 
         given: Any = ((), {}) if method == "__exit__" else encoded((args, kwargs))
-        return self._recorded(self._entry("tape", id(tape), method, *given), run)
+        return self._recorded(_entry("tape", id(tape), method, *given), run)
 
     def _update(
         self, method: str, original: Callable[..., object], optimizer: Optimizer, /, *args: Any, **kwargs: Any
@@ -181,20 +201,10 @@ class EagerRecorder:
         args, kwargs = tf.nest.map_structure(lambda x: list(x) if isinstance(x, Iterator) else x, (args, kwargs))
         if self._thread.log is None:
             self._begin_or_continue(weakref.ref(optimizer), ())
-        self._recorded(self._entry("update", optimizer, method, *encoded((args, kwargs))), lambda: None)
+        self._recorded(_entry("update", optimizer, method, *encoded((args, kwargs))), lambda: None)
         with running():
             optimizer.iterations.assign_add(1)  # loops and schedules count by it
         return None
-
-    @contextlib.contextmanager
-    def _device(self, original: Any, device_name: Any) -> Iterator[None]:
-        devices = self._thread.devices
-        with original(device_name):
-            devices.append(getattr(device_name, "name", device_name))
-            try:
-                yield
-            finally:
-                devices.pop()
 
     def _begin_or_continue(self, owner: Hashable, arguments: Any, *, joins: bool = False) -> None:
         """At a call that may begin a step. It goes on with the open one if it is a new part of that."""
@@ -213,17 +223,13 @@ class EagerRecorder:
         self._session.loops.saw_step(Novelty.REPEATED if caller in self._callers else Novelty.REBUILT)
         self._callers.add(caller)
 
-    def _entry(self, kind: Any, owner: Any, method: str, args: Any, kwargs: Any) -> Entry:
-        device = next(reversed(self._thread.devices), None)
-        return Entry(kind, owner, method, args, kwargs, user_line(), device, [], [])
-
-    def _recorded(self, entry: Entry, run: Callable[[], Any]) -> Any:
+    def _recorded(self, entry: Entry, run: Callable[[], Any], log: EagerLog | None = None) -> Any:
         thread = self._thread
-        log = thread.log
+        log = log or thread.log
         assert log is not None
         if len(log.entries) >= MAX_ENTRIES:
             place = phrases.place(log.entries[0].source or "")
-            self._session.note(f"The eager step at {place} was audited up to its first {MAX_ENTRIES:,} calls.")
+            self._session.channel.note(f"The eager step at {place} was audited up to its first {MAX_ENTRIES:,} calls.")
             return run()
         (thread.layers[-1].inner if thread.layers else log.entries).append(entry)
         result = run()
@@ -239,13 +245,11 @@ class EagerRecorder:
         call = eager_log.step_call(log.entries, log.code())
         with tf.device(None):
             try:
-                audited = self._auditor.audit_or_raise(call)
+                self._auditor.audit_or_raise(call)
             except AuditError:
                 opened = eager_log.with_own_layers_opened(log.entries) or log.entries
                 retry = eager_log.step_call(opened, log.code()._replace(models=()))
-                audited = self._auditor.audit(dataclasses.replace(retry, name=call.name, source=call.source))
-        if audited.is_new:
-            self._session.loops.saw_step(Novelty.NEW)
+                self._auditor.audit(dataclasses.replace(retry, name=call.name, source=call.source))
 
 
 def _prepares_data(layer: Layer) -> bool:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TextIO
+from types import ModuleType
+from typing import Any
 
 from placement_audit.compat.frames import owner_of
-from placement_audit.compat.keras import keras_of, loaded_kerases
-from placement_audit.compat.patch import patch
+from placement_audit.compat.keras import adapter, keras_of
+from placement_audit.compat.patch import patch, when_imported
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import ConcreteFunction, Function, is_restored
+from placement_audit.compat.types import KERAS_PACKAGES, Nest
 from placement_audit.program.guards import tensorflow_files
 from placement_audit.program.guards.native_libraries import NativePaths
 from placement_audit.program.loop_watcher import Novelty
@@ -28,11 +31,31 @@ from placement_audit.program.steps.auditor import (
     state,
 )
 from placement_audit.program.steps.eager_recorder import EagerRecorder
-from placement_audit.program.steps.keras_calls import KerasCalls, SingleModel
+from placement_audit.program.steps.keras_calls import KerasCalls
 from placement_audit.tracing.saved_model import watching_saves
 
 
-class FunctionCalls:
+@functools.cache
+def install(session: Session) -> StepAuditor:
+    tensorflow_files.install(NativePaths(session), lambda: state.is_auditing)
+    auditor = StepAuditor(session)
+    recorder = EagerRecorder(auditor)
+    keras_calls = KerasCalls(auditor, recorder)
+    _FunctionCalls(auditor, recorder)
+    watching_saves(auditor.audit_saved)
+    session.loops.is_model = _is_model
+    session.before_end += [recorder.close_all, auditor.audit_across_steps]
+
+    def attach(package: ModuleType) -> None:
+        recorder.attach(keras := adapter(package.__name__))
+        keras_calls.attach(keras)
+
+    for name in KERAS_PACKAGES:
+        when_imported(name, attach)
+    return auditor
+
+
+class _FunctionCalls:
     def __init__(self, auditor: StepAuditor, recorder: EagerRecorder) -> None:
         self._auditor = auditor
         self._recorder = recorder
@@ -44,9 +67,9 @@ class FunctionCalls:
         if not is_program_code() or (isinstance(function, Function) and tf.config.functions_run_eagerly()):
             return original(function, *args, **kwargs)
 
+        @running()
         def run() -> Any:
-            with running():
-                return original(function, *args, **kwargs)
+            return original(function, *args, **kwargs)
 
         is_step = not is_housekeeping(direct_only=not (is_restored(function) or _is_programs_own(function)))
         if self._recorder.is_within_a_step():
@@ -64,11 +87,10 @@ class FunctionCalls:
     def _audited(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Audited:
         known = self._functions.setdefault(function, {})
         novelty = Novelty.REPEATED if known else Novelty.REBUILT
-        key = tuple(map(_signature, tf.nest.flatten((args, kwargs)))), self._auditor.circumstances()
+        key = _signature((args, kwargs)), self._auditor.circumstances()
         if key not in known:
-            known[key] = audited = self._auditor.audit(_step_call(function, args, kwargs))
-            novelty = Novelty.NEW if audited.is_new else novelty
-            if audited.trains and audited.has_unbuilt_layers:
+            known[key] = self._auditor.audit(_step_call(function, args, kwargs))
+            if known[key].trains and state.met_unbuilt_layer:
                 with running():
                     function.get_concrete_function(*args, **kwargs)  # builds them, as the call would have
         if not self._recorder.is_within_a_step():  # leaving a loop under a tape would cut the step short
@@ -94,8 +116,13 @@ def _is_programs_own(function: Any) -> bool:
     return code is not None and owner_of(code.co_filename) != "framework"
 
 
-def _signature(leaf: object) -> object:
-    """What makes `tf.function` trace again for an argument."""
+def _signature(arguments: Nest) -> Hashable:
+    """What makes `tf.function` trace again: how the arguments are named and nested, and what each is."""
+    layout = repr(tf.nest.map_structure(lambda leaf: None, arguments))
+    return layout, *map(_leaf_signature, tf.nest.flatten(arguments))
+
+
+def _leaf_signature(leaf: object) -> object:
     if isinstance(leaf, bool | int | float | str | bytes | None):
         return type(leaf), leaf
     if hasattr(leaf, "element_spec"):
@@ -105,28 +132,6 @@ def _signature(leaf: object) -> object:
     with contextlib.suppress(TypeError):
         return weakref.ref(leaf) if hash(leaf) else None
     return repr(leaf)
-
-
-class StepHooks:
-    def __init__(self, session: Session, paths: NativePaths, terminal: TextIO) -> None:
-        tensorflow_files.install(paths, lambda: state.is_auditing)
-        auditor = StepAuditor(session)
-        self.single_model = SingleModel(auditor, terminal)
-        self._recorder = EagerRecorder(auditor)
-        self._keras_calls = KerasCalls(auditor, self._recorder, self.single_model)
-        self._attached: set[str] = set()
-        FunctionCalls(auditor, self._recorder)
-        watching_saves(auditor.audit_saved)
-        session.loops.is_model = _is_model
-        session.before_end += [self._recorder.close_all, auditor.audit_across_steps]
-
-    def attach_to_keras(self) -> None:
-        """Attach to each Keras that has been imported since the last call."""
-        for keras in loaded_kerases():
-            if keras.package not in self._attached:
-                self._attached.add(keras.package)
-                self._recorder.attach(keras)
-                self._keras_calls.attach(keras)
 
 
 def _is_model(value: object) -> bool:

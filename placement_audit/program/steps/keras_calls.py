@@ -10,9 +10,9 @@ import traceback
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from placement_audit.api import audit
+from placement_audit.api import audit, fix
 from placement_audit.compat import layers
 from placement_audit.compat.frames import as_audit_error
 from placement_audit.compat.keras import Keras, adapter_for
@@ -20,18 +20,10 @@ from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Model
 from placement_audit.errors import AuditError
+from placement_audit.fixes.cpu_run import loads_uncompiled
+from placement_audit.fixes.shipping import save_fixed
 from placement_audit.graph.trace import Step
-from placement_audit.program.jobs import (
-    FIXED_MODEL,
-    Check,
-    Compare,
-    Fault,
-    FixedModel,
-    FixJob,
-    ModelFound,
-    Refused,
-    Result,
-)
+from placement_audit.program.jobs import FIXED_MODEL, Check, Compare, FixedModel, FixJob, Milestone
 from placement_audit.program.loop_watcher import Novelty
 from placement_audit.program.steps import placeholders
 from placement_audit.program.steps.auditor import (
@@ -51,50 +43,39 @@ from placement_audit.tracing.inputs import build_if_unbuilt, inferred_batch
 from placement_audit.transforms.gate import enable_rewrites
 
 
-class SingleModel:
-    def __init__(self, auditor: StepAuditor, terminal: TextIO) -> None:
-        self._auditor = auditor
-        self._terminal = terminal
+def take_model(auditor: StepAuditor, subject: object, inputs: tuple[Any, ...], batch_size: int | None) -> NoReturn:
+    """Do the job on this one subject, send the result to the parent, and end the program."""
+    session, send = auditor.session, auditor.session.channel.send
+    session.is_timed = False
+    session.before_end.clear()
+    send(Milestone.MODEL_FOUND)
+    session.begin_step()
+    try:
+        with auditor.tracing(f'"{getattr(subject, "name", None) or session.job.program.name}"'):
+            send(_result(auditor, subject, inputs, session.job.batch_size or batch_size))
+    except AuditError as error:
+        send(AuditError(str(error)))
+    except Exception:  # it must not reach the program, which might swallow it and go on
+        send(RuntimeError(f"The child process failed:\n{traceback.format_exc()}"))
+    session.end()
 
-    def take(self, subject: object, inputs: tuple[Any, ...], batch_size: int | None) -> NoReturn:
-        """Send the job's result to the parent, and end the program."""
-        session = self._auditor.session
-        session.is_timed = False
-        session.before_end.clear()
-        session.channel.send(ModelFound())
-        session.begin_step()
-        try:
-            with self._auditor.tracing(f'"{getattr(subject, "name", None) or session.job.program.name}"'):
-                session.channel.send(Result(self._result(subject, inputs, session.job.batch_size or batch_size)))
-        except AuditError as error:
-            session.channel.send(Refused(str(error)))
-        except Exception:  # it must not reach the program, which might swallow it and go on
-            session.channel.send(Fault(traceback.format_exc()))
-        session.end()
 
-    def _result(self, subject: Any, inputs: tuple[Any, ...], batch_size: int | None) -> object:
-        job, target = self._auditor.session.job, self._auditor.target
-        if isinstance(job, Compare):
-            from placement_audit.measure.compare import compare
+def _result(auditor: StepAuditor, subject: Any, inputs: tuple[Any, ...], batch_size: int | None) -> object:
+    session, job = auditor.session, auditor.session.job
+    options: dict[str, Any] = {"batch_size": batch_size, "target": auditor.target, "step": job.step}
+    if isinstance(job, Check):
+        return audit(subject, *inputs, observe=job.observe, verify=job.verify, rewrite=job.rewrite, **options)
+    if isinstance(job, Compare):
+        from placement_audit.measure.compare import compare
 
-            with as_this_machine(), contextlib.redirect_stderr(self._terminal):
-                return compare(subject, *inputs, batch_sizes=job.batch_sizes, rewrite=job.rewrite)
-        if isinstance(job, FixJob):
-            from placement_audit.api import fix
-            from placement_audit.fixes.cpu_run import loads_uncompiled
-            from placement_audit.fixes.shipping import save_fixed
-
-            with (
-                contextlib.redirect_stderr(self._terminal),
-                enable_rewrites(target) if job.rewrite else contextlib.nullcontext(),
-            ):
-                options: dict[str, Any] = {"allow_changes": job.allow_changes, "batch_size": batch_size}
-                fixed = fix(subject, *inputs, target=target, step=job.step, **options)
-                save_fixed(fixed, self._auditor.session.scratch / FIXED_MODEL)
-            return FixedModel(str(fixed), fixed.report, loads_uncompiled(fixed.model))
-        assert isinstance(job, Check)
-        flags = {"observe": job.observe, "verify": job.verify, "rewrite": job.rewrite}
-        return audit(subject, *inputs, batch_size=batch_size, target=target, step=job.step, **flags)  # type: ignore[arg-type]
+        with as_this_machine(), contextlib.redirect_stderr(session.terminal):
+            return compare(subject, *inputs, batch_sizes=job.batch_sizes, rewrite=job.rewrite)
+    assert isinstance(job, FixJob)
+    rewrites = enable_rewrites(auditor.target) if job.rewrite else contextlib.nullcontext()
+    with rewrites, contextlib.redirect_stderr(session.terminal):
+        fixed = fix(subject, *inputs, allow_changes=job.allow_changes, **options)
+        save_fixed(fixed, session.scratch / FIXED_MODEL)
+    return FixedModel(str(fixed), fixed.report, loads_uncompiled(fixed.model))
 
 
 _Given = Mapping[str, Any]  # a call's arguments, by name
@@ -110,11 +91,10 @@ class _Compilation:
 
 
 class KerasCalls:
-    def __init__(self, auditor: StepAuditor, recorder: EagerRecorder, single_model: SingleModel) -> None:
+    def __init__(self, auditor: StepAuditor, recorder: EagerRecorder) -> None:
         self._auditor = auditor
         self._session = auditor.session
         self._recorder = recorder
-        self._single_model = single_model
         self._models: weakref.WeakKeyDictionary[Any, _Compilation] = weakref.WeakKeyDictionary()
         self._by_structure: dict[Hashable, Audited] = {}
         self._has_fitted = False
@@ -159,9 +139,8 @@ class KerasCalls:
         trained = self._train(model, data)
         validation = placeholders.validation_data_of(given, data)
         validated = None if validation is None else self._step(model, "test", validation, " (validation)")
-        logged = placeholders.Logged(trained.outputs, validated is not None, validated and validated.outputs)
         steps = given.get("steps_per_epoch") or placeholders.steps_of(data)
-        return placeholders.pretend_to_fit(model, given, logged, steps, self._session.loops)
+        return placeholders.pretend_to_fit(model, given, trained, validated, steps, self._session.loops)
 
     def _evaluate(self, original: Callable[..., object], model: Model, given: _Given) -> Any:
         logs = placeholders.made_up_logs(self._step(model, "test", placeholders.data_of(given)).outputs, 1.0)
@@ -193,9 +172,7 @@ class KerasCalls:
         is_untrained = bool(self._of(model).metric_names)
         other, its_rows, its_outputs = audited.sample or (weakref.ref(model), 0, None)
         if is_untrained and its_rows == rows and other() is not model:
-            return placeholders.repeated(
-                its_outputs, rows, rows
-            )  # the other model was no better trained, so this spares a trace
+            return placeholders.repeated(its_outputs, rows, rows)  # the other was no better, so this spares a trace
 
         def made_up() -> Any:
             return tf.nest.map_structure(_as_array, placeholders.tensors(audited.outputs, rows))
@@ -206,11 +183,10 @@ class KerasCalls:
 
     def _train(self, model: Model, data: Data) -> Audited:
         job = self._session.job
-        if not isinstance(job, Check):
-            self._single_model.take(model, data.inputs, data.batch_size)
+        if not isinstance(job, Check) and job.program.kind != "function":
+            take_model(self._auditor, model, data.inputs, data.batch_size)
         if not self._has_fitted and job.step in ("test", "predict"):
-            call = self._call(model, job.step, data, "")
-            self._auditor.audit(dataclasses.replace(call, is_derived=True))
+            self._auditor.audit(dataclasses.replace(self._call(model, job.step, data, ""), is_derived=True))
         self._has_fitted = True
         return self._step(model, "train", data)
 
@@ -224,8 +200,7 @@ class KerasCalls:
             key = step, repr(batch), self._auditor.circumstances()
             if key not in known.steps:
                 known.steps[key] = Audited()  # so that a step which cannot be traced is tried once
-                known.steps[key], is_new = self._first_time(model, call, batch, key)
-                novelty = Novelty.NEW if is_new else novelty
+                known.steps[key] = self._first_time(model, call, batch, key)
             audited = known.steps[key]
         except AuditError as error:
             self._auditor.note_failure(call, error)
@@ -235,23 +210,18 @@ class KerasCalls:
         self._session.loops.saw_step(novelty)
         return audited
 
-    def _first_time(self, model: Model, call: StepCall, batch: specs.Batch, key: Hashable) -> tuple[Audited, bool]:
-        """Also returns whether the step is new."""
-        if _runs_eagerly(model):
+    def _first_time(self, model: Model, call: StepCall, batch: specs.Batch, key: Hashable) -> Audited:
+        if model.run_eagerly or tf.config.functions_run_eagerly():
             try:
-                audited = self._auditor.audit_or_raise(call)
+                return self._auditor.audit_or_raise(call)
             except AuditError:  # made-up values do not get through its code
-                return self._recorded(model, call, batch), False
-            return audited, audited.is_new
+                return self._recorded(model, call, batch)
         with as_audit_error(f"trace the {call.name}"), self._auditor.tracing(call.name):
             build_if_unbuilt(adapter_for(model), model, batch.x, training=call.step == "train")
             structure = structure_of(model, self._of(model).arguments)
-        if structure is not None and (key, structure) in self._by_structure:
-            return self._by_structure[key, structure], False
-        audited = self._auditor.audit_or_raise(call)
-        if structure is not None:
-            self._by_structure[key, structure] = audited
-        return audited, audited.is_new
+        if structure is None or (key, structure) not in self._by_structure:
+            self._by_structure[key, structure] = self._auditor.audit_or_raise(call)
+        return self._by_structure[key, structure]
 
     def _recorded(self, model: Model, call: StepCall, batch: specs.Batch) -> Audited:
         """Really run one step, for the recorder to audit."""
@@ -268,10 +238,6 @@ class KerasCalls:
 
     def _of(self, model: Model) -> _Compilation:
         return self._models.setdefault(model, _Compilation())
-
-
-def _runs_eagerly(model: Model) -> bool:
-    return bool(model.run_eagerly or tf.config.functions_run_eagerly())
 
 
 def _as_array(output: Any) -> Any:

@@ -148,14 +148,14 @@ def made_up_logs(specs: Nest, progress: float) -> dict[str, Any]:
     """What Keras would log when `progress`, from 0 to 1, of the training is done."""
     named = specs if isinstance(specs, dict) else {"loss": tf.TensorSpec([])}
     shapes = {name: getattr(getattr(spec, "shape", None), "dims", None) for name, spec in named.items()}
-    values = {name: float(metric(name, progress)) for name in sorted(named, key=lambda name: name != "loss")}
+    values = {name: _metric(name, progress) for name in sorted(named, key=lambda name: name != "loss")}
     return {
         name: np.full([size.value or 1 for size in shape], value, "float32") if (shape := shapes[name]) else value
         for name, value in values.items()
     }
 
 
-def metric(name: str, progress: Any) -> Any:
+def _metric(name: str, progress: float) -> float:
     """A value that improves all along, so that the best checkpoint is the last and nothing stops early."""
     improves_upwards = _HIGHER_IS_BETTER.search(name.lower()) and "loss" not in name
     return 0.5 + 0.4 * progress if improves_upwards else 1.0 - 0.8 * progress
@@ -167,16 +167,13 @@ MAX_CALLBACK_SECONDS = 2.0
 MAX_HISTORY = 1_000_000  # epochs
 
 
-class Logged(NamedTuple):
-    """The specs of what each step returns."""
-
-    train: Nest
-    has_validation: bool
-    validation: Nest
-
-
 def pretend_to_fit(
-    model: Model, given: Mapping[str, Any], logged: Logged, steps: int | None, loops: LoopWatcher
+    model: Model,
+    given: Mapping[str, Any],
+    trained: Audited,
+    validated: Audited | None,
+    steps: int | None,
+    loops: LoopWatcher,
 ) -> Any:
     """`given` holds the arguments of `fit` by name. Returns its `History`."""
     first = given.get("initial_epoch") or 0
@@ -188,7 +185,7 @@ def pretend_to_fit(
     with _saving_after_each_batch(callbacks.callbacks):
         callbacks.on_train_begin()
         for epoch in _epochs_to_call(epochs):
-            logs = _call_epoch(callbacks, epoch, logged, (epoch - first + 1) / len(epochs))
+            logs = _call_epoch(callbacks, epoch, trained, validated, (epoch - first + 1) / len(epochs))
             called.append(epoch)
             if model.stop_training:
                 epochs = range(first, epoch + 1)
@@ -224,13 +221,15 @@ def _epochs_to_call(epochs: range) -> Iterator[int]:
     yield from epochs[-1:]
 
 
-def _call_epoch(callbacks: Any, epoch: int, logged: Logged, progress: float) -> dict[str, Any]:
-    logs = made_up_logs(logged.train, progress)
+def _call_epoch(
+    callbacks: Any, epoch: int, trained: Audited, validated: Audited | None, progress: float
+) -> dict[str, Any]:
+    logs = made_up_logs(trained.outputs, progress)
     callbacks.on_epoch_begin(epoch)
     callbacks.on_train_batch_begin(0)
     callbacks.on_train_batch_end(0, dict(logs))
-    if logged.has_validation:
-        validation = made_up_logs(logged.validation, progress)
+    if validated:
+        validation = made_up_logs(validated.outputs, progress)
         call_evaluation(callbacks, validation)
         logs.update({f"val_{name}": value for name, value in validation.items()})
     callbacks.on_epoch_end(epoch, logs)
