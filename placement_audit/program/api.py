@@ -20,7 +20,6 @@ import click
 from placement_audit.compat.frames import owner_of
 from placement_audit.errors import AuditError
 from placement_audit.measure.compare.result import Comparison
-from placement_audit.support.iterables import grouped, unique
 from placement_audit.program import jobs, merge
 from placement_audit.program.guards import broker
 from placement_audit.program.jobs import Check, FixedModel, GuardedJob, Milestone, Stopped, Unchecked
@@ -30,6 +29,7 @@ from placement_audit.program.supervisor import SILENCING_LEVELS, Outcome, Relay,
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Report
 from placement_audit.support import files, phrases, process
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.support.progress import progress
 from placement_audit.targets import Target
 from placement_audit.troubleshoot.logs.reader import LogReader

@@ -104,6 +104,7 @@ def running() -> Iterator[None]:
 _SOFT_PLACEMENT = Suggestion(
     "leave soft placement on, or open the GPU scope around the computation alone",
     "import tensorflow as tf\ntf.config.set_soft_device_placement(True)",
+    id="soft-placement",
 )
 
 
