@@ -35,9 +35,9 @@ class Fixed:
     applied: tuple[Suggestion, ...]
     unfixed: tuple[Unfixed, ...]
     report: Report  # the audit of the new model
-    needs_package: bool = False  # whether loading the saved model needs placement-audit
-    _reaudit: Callable[[Any], Report] | None = field(default=None, compare=False)
-    _restarts_optimizer: bool = False
+    needs_package: bool  # whether loading the saved model needs placement-audit
+    _reaudit: Callable[[Any], Report] = field(compare=False)
+    _restarts_optimizer: bool
 
     def __repr__(self) -> str:
         entries = [

@@ -104,7 +104,8 @@ def with_arguments(line: str, class_name: str, arguments: Mapping[str, str], tak
             return None
         layers = _wrapped(found[0]) if class_name in _WRAPPERS else [*found]
         calls = [layer for layer in layers if isinstance(layer, ast.Call) and _class_of(layer) in takers]
-        if not calls or len(calls) < len(layers):
+        unpacks = any(keyword.arg is None for call in calls for keyword in call.keywords)  # `**` may hold it already
+        if not calls or len(calls) < len(layers) or unpacks:
             return None
         for call in sorted(calls, key=lambda call: -call.col_offset):  # an edit moves what is to its right
             line = _with_keyword(line, call, name, value)

@@ -83,7 +83,7 @@ def proposals(report: Report, case: Situation, faults: list[str]) -> list[Propos
         for name, propose in _PROPOSERS.items():
             # An optimizer or a layer of the user's may raise anything, and the audit is worth having without advice.
             with errors.reported("Looking for a rewrite", faults):
-                rewrites += (replace(rewrite, id=rewrite.id or name) for rewrite in propose(report, case))
+                rewrites += (replace(rewrite, id=name) for rewrite in propose(report, case))
     return rewrites
 
 

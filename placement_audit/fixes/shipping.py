@@ -101,7 +101,6 @@ def save_fixed(
 ) -> None:
     """Write the model whole or not at all: the file must load, with the same weights, and still be fixed."""
     check_destination(out_path, input_path)
-
     with files.replacing(out_path) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with as_audit_error(f"save the fixed model as {out_path}"):
@@ -152,7 +151,7 @@ def _check_loaded(result: Fixed, loaded: Any) -> None:
     if adapter_for(loaded).major == 3:  # Keras 3 saves the resolved `jit_compile`
         objects.mark_jit_as_explicit(loaded)
     keras, reaudit = adapter_for(loaded), result._reaudit  # noqa: SLF001  (it is private from users alone)
-    if reaudit is not None and keras.is_compiled(loaded) == keras.is_compiled(result.model):
+    if keras.is_compiled(loaded) == keras.is_compiled(result.model):
         for finding in reaudit(loaded).findings:
             # Keras forgets use_cudnn=False, for one.
             if (is_grave(finding) or finding.code == "cpu-fallback") and is_new(finding, result.report):

@@ -18,7 +18,7 @@ from placement_audit.fixes.equivalence import Differences
 from placement_audit.report.model import Effect, Finding, Report, Suggestion
 from placement_audit.rewrites.editor import ModelEditor, finished_editors
 from placement_audit.rewrites.equivalents import EQUIVALENTS
-from placement_audit.rewrites.proposal import Proposal, Situation, is_grave, remains
+from placement_audit.rewrites.proposal import Proposal, Situation, defect_of, is_grave, remains
 from placement_audit.support.garbage_collection import collector_paused
 from placement_audit.support.iterables import unique
 from placement_audit.support.phrases import join_truncated
@@ -172,8 +172,11 @@ def _aimed_at(finding: Finding, rewrite: Proposal) -> Finding:
 
 
 def is_new(finding: Finding, before: Report) -> bool:
-    earlier = [other for other in before.findings if other.code == finding.code]
-    return not earlier or not set(finding.op_types) <= {op for other in earlier for op in other.op_types}
+    """Wrong numbers are new in a further layer too. Layers are counted, since loading may number them anew."""
+    earlier = [each for each in before.findings if (each.code, defect_of(each)) == (finding.code, defect_of(finding))]
+    if finding.consequence == "wrong-numbers" and len(finding.layers) > sum(len(each.layers) for each in earlier):
+        return True
+    return not earlier or not set(finding.op_types) <= {op for each in earlier for op in each.op_types}
 
 
 def _effect(rewrite: Proposal, difference: str, doubt: str, probes: int) -> tuple[Effect, str]:

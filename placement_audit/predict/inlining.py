@@ -74,7 +74,7 @@ def inherited(own: Origin, call: Origin) -> Origin:
 
 
 def inlinable(builder: GraphBuilder, node: Node) -> bool:
-    if not is_call(node) or node.kind.attrs.get("_XlaMustCompile"):
+    if not is_call(node) or must_compile(node):
         return False
     attrs = builder.functions[node.kind.callees[0]].attrs
     return not attrs.get("_noinline") and "api_implements" not in attrs

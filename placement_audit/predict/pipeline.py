@@ -9,12 +9,12 @@ from placement_audit.graph.node import Node
 from placement_audit.graph.sizes import byte_size
 from placement_audit.graph.trace import OpSpec, Trace
 from placement_audit.predict import grappler, metal_plugin
-from placement_audit.predict.liveness import Liveness
 from placement_audit.predict.planned_step import roles_under_a_plan, rough_seconds_with_rewrites, with_outlook
 from placement_audit.predict.roles import assign_roles
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.cpu_work import check_cpu_fallback
 from placement_audit.predict.rules.runner import not_judged, run_rules
+from placement_audit.predict.step_graph import Liveness
 from placement_audit.predict.step_placement import complete_origins, place_step, use_devices
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.model import Edge, Finding, PlacedOp, Report

@@ -8,10 +8,9 @@ from collections.abc import Container, Iterator, Sequence
 
 from placement_audit.graph.node import Node
 from placement_audit.graph.op_facts import PLANNED, PLUMBING
-from placement_audit.predict.liveness import Liveness
 from placement_audit.predict.roles import HostWorkReason, Roles
 from placement_audit.predict.rules.context import RuleContext
-from placement_audit.predict.step_graph import StepGraph
+from placement_audit.predict.step_graph import Liveness, StepGraph
 from placement_audit.predict.step_time import PricedOp, StepCost
 from placement_audit.report.model import Finding
 from placement_audit.support.iterables import reachable

@@ -12,8 +12,7 @@ from placement_audit.graph.node import Node, source_of
 from placement_audit.graph.op_facts import PLANNED, PLUMBING, SHAPE_QUERIES, is_input_pipeline, runs_python
 from placement_audit.graph.sizes import MAX_BOOKKEEPING_ELEMENTS, byte_size, elements, is_real_or_complex, is_static
 from placement_audit.graph.trace import Role, TensorType, device_name
-from placement_audit.predict.liveness import Liveness
-from placement_audit.predict.step_graph import PlacedBody, StepGraph
+from placement_audit.predict.step_graph import Liveness, PlacedBody, StepGraph
 from placement_audit.support.iterables import reachable
 
 # A table of 32 or 64-bit integers is taken for packed weights from this size on. Smaller ones hold indices.

@@ -10,8 +10,7 @@ from placement_audit.graph.cost import EAGER_OP_SECONDS, STEP_SECONDS, StepWork,
 from placement_audit.graph.node import Endpoint, Node
 from placement_audit.graph.op_facts import NO_LAUNCH, PLUMBING, runs_python
 from placement_audit.graph.sizes import ASSUMED_LENGTH, MAX_BOOKKEEPING_ELEMENTS, TensorSizes, list_sizes
-from placement_audit.predict.liveness import Liveness
-from placement_audit.predict.step_graph import StepGraph
+from placement_audit.predict.step_graph import Liveness, StepGraph
 
 
 class Crossing(NamedTuple):
@@ -67,7 +66,7 @@ class StepCost:
         self._liveness = liveness
         launched = [node for node in optimized.nodes if node.op not in NO_LAUNCH]
         self.ops = [self._priced(node, runs) for node in launched if (runs := self.runs(node))]
-        self.work = self._add_crossings(optimized, self._add_ops())
+        self.work = self._add_up(optimized)
         self.work_on_cpu = StepWork(cpu=_sum([op.cpu for op in self.ops]))
         self._of_all_ops = costs.step_seconds(self.work)
         eager_ops = sum(self.runs(op.node) for op in self.ops) if optimized.trace.eager else 0
@@ -113,7 +112,8 @@ class StepCost:
             node, *(Work(runs * each.operations, runs * each.bytes, launched * each.launches) for each in (gpu, cpu))
         )
 
-    def _add_ops(self) -> StepWork:
+    def _add_up(self, graph: StepGraph) -> StepWork:
+        """Charge each node for its work and its crossings."""
         on_gpu, on_cpu = [], []
         for node, gpu, cpu in self.ops:
             if node.on_host or node.device == "CPU":
@@ -122,16 +122,13 @@ class StepCost:
             else:
                 on_gpu.append(gpu)
                 self.seconds[node.placed] += self.costs.gpu_seconds(gpu)
-        return StepWork(_sum(on_gpu), _sum(on_cpu))
-
-    def _add_crossings(self, graph: StepGraph, work: StepWork) -> StepWork:
         waits = tensors = copied = 0
         for node, crossing in _find_crossings(graph, self.sizes):
             runs = self.runs(node)
             self.crossings[node.placed].append(crossing)
             self.seconds[node.placed] += runs * self.costs.copy_seconds(crossing.bytes, crossing.tensors)
             waits, tensors, copied = waits + runs, tensors + runs * crossing.tensors, copied + runs * crossing.bytes
-        return StepWork(_sum([work.gpu, Work(launches=tensors - waits)]), work.cpu, waits, copied)
+        return StepWork(_sum([*on_gpu, Work(launches=tensors - waits)]), _sum(on_cpu), waits, copied)
 
 
 def _sum(works: list[Work]) -> Work:

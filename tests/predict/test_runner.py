@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import placement_audit
-from placement_audit.predict.rules.runner import all_rules, run_rules
+from placement_audit.predict.rules import runner
+from placement_audit.predict.rules.runner import run_rules
 from tests.graphs import Graph
 
 NEW_RULE = """
@@ -64,14 +65,16 @@ def state(context):
         (True, {"colocation-conflict", "missing-kernel", "xla-unsupported", "cpu-fallback", "host-work"}),
     ],
 )
-def test_any_order_gives_the_same_findings_and_changes_nothing(fails, codes):
+def test_any_order_gives_the_same_findings_and_changes_nothing(fails, codes, monkeypatch):
     context = troubled(fails=fails)
     before, expected = state(context), run_rules(context)
     assert {finding.code for finding in expected} - {"known-defect"} == codes
     assert all(finding.cause for finding in expected)
-    orders = (random.Random(seed).sample(all_rules(), len(all_rules())) for seed in range(10))
-    for order in itertools.chain([all_rules()[::-1]], orders):
-        assert set(run_rules(troubled(fails=fails), order)) == set(expected)
+    rules = runner._functions_named("check_")
+    orders = (random.Random(seed).sample(rules, len(rules)) for seed in range(10))
+    for order in itertools.chain([rules[::-1]], orders):
+        monkeypatch.setattr(runner, "_functions_named", lambda prefix, order=order: order)
+        assert set(run_rules(troubled(fails=fails))) == set(expected)
     assert state(context) == before
 
 

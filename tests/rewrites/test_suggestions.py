@@ -1,5 +1,7 @@
 import dataclasses
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -205,6 +207,7 @@ def test_the_first_help_is_an_edit_of_the_users_own_line(line, edited, tmp_path)
         ("model.add(L.LSTM(4,))", "model.add(L.LSTM(4,unroll=False))"),
         ("[LSTM(1), LSTM(2)]", None),
         ("x = LSTM(", None),
+        ("x = LSTM(4, **options)", None),
     ],
 )
 def test_a_line_is_edited_only_where_its_call_is_plain_to_see(line, edited):
@@ -344,3 +347,12 @@ def test_loss_scaling_is_fixed_by_training_in_float32():
         assert audit(*models.sequential(models.VECTORS, layers.Dense(64)), target="metal").verdict == "clean"
     finally:
         keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.mark.once
+def test_advice_that_is_not_verified_does_without_the_planner():
+    code = (
+        "import sys, placement_audit.fixes.plan, placement_audit.fixes.eager_advice\n"
+        "print([name for name in sys.modules if name in ('networkx', 'placement_audit.transforms.planner')])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"

@@ -244,3 +244,12 @@ def test_a_defect_that_is_certain_to_abort_is_neither_brought_in_nor_passed_over
 
     result = fix(*models.embedding(keras.optimizers.RMSprop(momentum=0.9, jit_compile=False)), target="metal")
     assert "known-defect" in [finding.code for finding, _ in result.unfixed]
+
+
+@pytest.mark.once
+def test_wrong_numbers_in_one_layer_do_not_excuse_them_in_another():
+    stack = layers.Dense(6, "relu"), layers.Dense(6, "elu", name="hidden")
+    verifier = verifier_for(*models.sequential(models.VECTORS, *stack))
+    assert verifier.report.wrong_numbers
+    trial = attempt(verifier, lambda model: setattr(model.get_layer("hidden"), "activation", tf.nn.relu))
+    assert trial.rejection_reason.startswith("it brings known-defect")

@@ -1,1 +1,1 @@
-"""The rules. Each only reads a placed step, and yields the findings of one code."""
+"""The rules. Each only reads a placed step, and yields findings."""

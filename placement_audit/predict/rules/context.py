@@ -10,9 +10,8 @@ from typing import Any
 from placement_audit.codes import Cause, Code
 from placement_audit.graph.node import Node
 from placement_audit.graph.trace import OpSpec, Trace
-from placement_audit.predict.liveness import Liveness
 from placement_audit.predict.roles import Roles
-from placement_audit.predict.step_graph import StepGraph
+from placement_audit.predict.step_graph import Liveness, StepGraph
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report import upgrades
 from placement_audit.report.model import Finding

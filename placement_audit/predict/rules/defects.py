@@ -31,13 +31,6 @@ class _Site(NamedTuple):
     certain: bool = True
 
 
-def check_defects(context: RuleContext) -> Iterator[Finding]:
-    yield from _in_single_nodes(context)
-    yield from _in_optimizers(context)
-    yield from _confused_precisions([context])
-    yield from _measured_kernels(context)
-
-
 def across_steps(contexts: Sequence[RuleContext]) -> Iterator[tuple[int, Finding]]:
     """What the steps of one process, in the order in which they first run, do to each other.
 
@@ -46,7 +39,7 @@ def across_steps(contexts: Sequence[RuleContext]) -> Iterator[tuple[int, Finding
     """
     yield from _later_adam_graphs(contexts)
     for index in range(1, len(contexts)):
-        for finding in _confused_precisions(contexts[: index + 1]):
+        for finding in check_confused_precisions(contexts[index], contexts[:index]):
             yield index, finding
 
 
@@ -68,7 +61,7 @@ def _gpu_nodes(context: RuleContext, ops: Iterable[str]) -> list[Node]:
     return [n for n in found if n.device == "GPU" and not (n.frame.compiled or n.frame.is_rnn_fallback_branch)]
 
 
-def _in_single_nodes(context: RuleContext) -> Iterator[Finding]:
+def check_single_nodes(context: RuleContext) -> Iterator[Finding]:
     defects = [each for each in defects_of(context.target) if not each.across_nodes and each.consequence != "rounding"]
     calls = {node: _call(node) for node in _gpu_nodes(context, (op for defect in defects for op in defect.ops))}
     for defect in defects:
@@ -94,7 +87,7 @@ def _call(node: Node) -> OpCall:
     )
 
 
-def _in_optimizers(context: RuleContext) -> Iterator[Finding]:
+def check_fused_updates(context: RuleContext) -> Iterator[Finding]:
     updates = list(find_updates(context.optimized))
     # Whether another graph comes before or after this one, a single step does not tell.
     adam = [_Site(update.node, certain=False) for update in updates if update.op in SECOND_ADAM_GRAPH.ops]
@@ -115,11 +108,11 @@ def _later_adam_graphs(contexts: Sequence[RuleContext]) -> Iterator[tuple[int, F
                 yield index, _optimizer_finding(context, SECOND_ADAM_GRAPH, [_Site(each.node) for each in updates])
 
 
-def _confused_precisions(contexts: Sequence[RuleContext]) -> Iterator[Finding]:
+def check_confused_precisions(last: RuleContext, earlier: Sequence[RuleContext] = ()) -> Iterator[Finding]:
     """The finding for the last step, if one of its fused products has the shapes of one in another dtype."""
-    last, defect = contexts[-1], MIXED_PRECISION_CACHE
+    defect = MIXED_PRECISION_CACHE
     if defect in defects_of(last.target) and (own := set(_gpu_nodes(last, defect.ops))):
-        nodes = (node for context in contexts for node in _gpu_nodes(context, defect.ops))
+        nodes = (node for context in (*earlier, last) for node in _gpu_nodes(context, defect.ops))
         if sites := [site for site in _confused_products(nodes) if site.node in own]:
             yield _finding(last, defect, sites)
 
@@ -146,7 +139,7 @@ def _may_be_equal(left: Shape, right: Shape) -> bool:
     return len(left) == len(right) and all(None in pair or pair[0] == pair[1] for pair in zip(left, right, strict=True))
 
 
-def _measured_kernels(context: RuleContext) -> Iterator[Finding]:
+def check_measured_kernels(context: RuleContext) -> Iterator[Finding]:
     """The ops whose kernels failed `selftest`'s comparison with the CPU."""
     target = context.target
     for result in target.measurements.failed_kernels:

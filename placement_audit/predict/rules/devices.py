@@ -73,12 +73,7 @@ _SAME_SCOPE = Suggestion(
 )
 
 
-def check_device_mismatch(context: RuleContext) -> Iterator[Finding]:
-    yield from _while_placing(context)
-    yield from _while_compiling(context)
-
-
-def _while_placing(context: RuleContext) -> Iterator[Finding]:
+def check_devices_while_placing(context: RuleContext) -> Iterator[Finding]:
     problems = [p for p in context.placed.problems if p.cause in ("two-devices", "no-such-device")]
     for alike in grouped(problems, lambda problem: (problem.cause, frozenset(problem.devices))):
         nodes = unique(node for problem in alike for node in problem.culprits)
@@ -95,7 +90,7 @@ def _while_placing(context: RuleContext) -> Iterator[Finding]:
         yield context.finding("device-mismatch", message, nodes, cause=cause, notes=notes, variables=labels)
 
 
-def _while_compiling(context: RuleContext) -> Iterator[Finding]:
+def check_devices_of_compiled_functions(context: RuleContext) -> Iterator[Finding]:
     """A function that XLA compiles runs on one device, and cannot reach a variable on another."""
     running = {body.caller and body.caller.placed for body in context.optimized.bodies}
     elsewhere = [

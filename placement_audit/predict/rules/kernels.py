@@ -16,13 +16,7 @@ from placement_audit.support.iterables import grouped
 from placement_audit.targets.releases import FIRST_MACOS_WITH_BFLOAT16
 
 
-def check_missing_kernel(context: RuleContext) -> Iterator[Finding]:
-    yield from _while_placing(context)
-    yield from _while_creating_variables(context)
-    yield from _after_grappler(context)
-
-
-def _while_placing(context: RuleContext) -> Iterator[Finding]:
+def check_kernels_while_placing(context: RuleContext) -> Iterator[Finding]:
     target = context.target
     problems = [p for p in context.placed.problems if p.cause in ("no-kernel", "held-to-device") and not p.is_conflict]
     for alike in grouped(problems, lambda problem: (problem.devices, problem.culprits[0].origin.source)):
@@ -46,7 +40,7 @@ def _while_placing(context: RuleContext) -> Iterator[Finding]:
         yield context.finding("missing-kernel", f"{message}, {context.will_raise}", nodes, cause=cause, notes=notes)
 
 
-def _while_creating_variables(context: RuleContext) -> Iterator[Finding]:
+def check_kernels_of_variables(context: RuleContext) -> Iterator[Finding]:
     """A variable goes wherever its handle can, and its first value is then assigned there."""
     target = context.target
     on_gpu = [node for node in variables_among(context.placed.bodies[0].nodes) if node.assigned == "GPU"]
@@ -64,7 +58,7 @@ def _while_creating_variables(context: RuleContext) -> Iterator[Finding]:
             )
 
 
-def _after_grappler(context: RuleContext) -> Iterator[Finding]:
+def check_kernels_after_grappler(context: RuleContext) -> Iterator[Finding]:
     """The placer gave every op a device that has its kernel, but Grappler's new ops only inherit a device."""
     found = [
         (node, node.rewrite)

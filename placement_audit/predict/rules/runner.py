@@ -11,7 +11,7 @@ import functools
 import importlib
 import linecache
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from placement_audit.codes import CODES
@@ -19,8 +19,6 @@ from placement_audit.predict import rules
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.report.model import Finding
 from placement_audit.support.phrases import split_source
-
-Rule = Callable[[RuleContext], Iterable[Finding]]
 
 
 @functools.cache
@@ -31,13 +29,8 @@ def _functions_named(prefix: str) -> tuple[Callable[[RuleContext], Iterable[Any]
     return tuple(value for module in modules for name, value in vars(module).items() if name.startswith(prefix))
 
 
-def all_rules() -> tuple[Rule, ...]:
-    return _functions_named("check_")
-
-
-def run_rules(context: RuleContext, chosen: Sequence[Rule] | None = None) -> tuple[Finding, ...]:
-    findings = [finding for rule in (all_rules() if chosen is None else chosen) for finding in rule(context)]
-    findings.sort(key=lambda finding: list(CODES).index(finding.code))
+def run_rules(context: RuleContext) -> tuple[Finding, ...]:
+    findings: list[Finding] = [finding for rule in _functions_named("check_") for finding in rule(context)]
     if any(finding.severity == "error" for finding in findings):
         findings = [finding for finding in findings if not CODES[finding.code].about_speed_alone]
     return tuple(with_source_line(_with_refusals(finding, context)) for finding in findings)

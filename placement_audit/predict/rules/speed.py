@@ -31,7 +31,7 @@ class _SlowLayer(NamedTuple):
 
 def check_slow_recurrent(context: RuleContext) -> Iterator[Finding]:
     for alike in grouped(_slow_layers(context), lambda layer: layer.cause):
-        yield (_for_mask if alike[0].cause.kind == "mask" else _for_arguments)(context, alike)
+        yield _finding(context, alike)
 
 
 def unchecked(context: RuleContext) -> Iterator[str]:
@@ -86,46 +86,37 @@ def _fused_op(context: RuleContext, dtype: str) -> str | None:
     return next((op for op in ops if context.target.kernels.find(op, "GPU", {"T": dtype})), None)
 
 
-def _for_arguments(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
-    obstacles, fused_op = layers[0].cause.details, layers[0].fused_op
-    blamed = listed(obstacles, 6) or "Something other than the usual arguments"
-    message = f"{blamed} {'prevent' if len(obstacles) > 1 else 'prevents'} {_names(layers)} from using the fused kernel"
-    notes = [f"in place of one {fused_op} for the sequence, {_work(context, layers)}", *_crossings(context, layers)]
-    suggestions = []
-    if obstacles and context.trace.step == "call":  # a model gets a rewrite instead, which can be checked
-        fixes = [f"use {_BARE_CELLS[each]} for {each}" if each in _BARE_CELLS else f"drop {each}" for each in obstacles]
-        suggestions.append(Suggestion(f"{listed(fixes)}, to regain the fused kernel", id="fused-rnn"))
-    return _finding(context, layers, message, notes, op_types=(fused_op,), suggestions=tuple(suggestions))
-
-
-def _for_mask(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
-    notes = [
-        "Keras 2 tests each batch's mask as it runs, and the placement log looks the same either way; no data was read",
-        f"for a batch with left padding, a gap or an empty sequence, {_work(context, layers)}",
-        *(f"then {note}" for note in _crossings(context, layers)),
-    ]
-    message = f"A mask prevents {_names(layers)} from using the fused kernel, unless sequences are padded on the right"
-    return _finding(context, layers, message, notes)
-
-
-def _finding(context: RuleContext, layers: list[_SlowLayer], message: str, notes: list[str], **fields: Any) -> Finding:
-    names = tuple(layer.name for layer in layers)
+def _finding(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
+    cause, fused_op, names = layers[0].cause, layers[0].fused_op, tuple(layer.name for layer in layers)
+    which = f'"{names[0]}"' if len(names) == 1 else count(len(names), "layer")
+    working = [node for layer in layers for node in layer.nodes if context.roles[node] != "plumbing"]
+    fields: dict[str, Any] = {}
+    if cause.kind == "mask":
+        message = f"A mask prevents {which} from using the fused kernel, unless sequences are padded on the right"
+        notes = [
+            "Keras 2 tests each batch's mask as it runs, and the placement log looks the same either way; "
+            "no data was read",
+            f"for a batch with left padding, a gap or an empty sequence, {_work(working)}",
+            *(f"then {note}" for note in _crossings(context, working)),
+        ]
+    else:
+        blamed = listed(cause.details, 6) or "Something other than the usual arguments"
+        message = f"{blamed} {'prevent' if len(cause.details) > 1 else 'prevents'} {which} from using the fused kernel"
+        notes = [f"in place of one {fused_op} for the sequence, {_work(working)}", *_crossings(context, working)]
+        fields["op_types"] = (fused_op,)
+    if cause.details and context.trace.step == "call":  # a model gets a rewrite instead, which can be checked
+        fixes = [f"use {_BARE_CELLS[one]} for {one}" if one in _BARE_CELLS else f"drop {one}" for one in cause.details]
+        fields["suggestions"] = (Suggestion(f"{listed(fixes)}, to regain the fused kernel", id="fused-rnn"),)
     sources = unique(layer.source for layer in layers)
     if len(sources) > 1:
         notes.append(f"also at {listed(map(place, sources[1:]))}")
     source = sources[0] if sources else context.source_of((), names)
-    cause = layers[0].cause
     return context.finding(
         "slow-recurrent", message, (), cause=cause, layers=names, source=source, notes=notes, **fields
     )
 
 
-def _names(layers: list[_SlowLayer]) -> str:
-    return f'"{layers[0].name}"' if len(layers) == 1 else count(len(layers), "layer")
-
-
-def _work(context: RuleContext, layers: list[_SlowLayer]) -> str:
-    working = [node for layer in layers for node in layer.nodes if context.roles[node] != "plumbing"]
+def _work(working: list[Node]) -> str:
     looped = [node for node in working if node.frame.in_loop]
     if not looped:
         return f"its time steps are unrolled into {count(len(working), 'op')}"
@@ -136,8 +127,8 @@ def _work(context: RuleContext, layers: list[_SlowLayer]) -> str:
     return f"a loop runs {count(len(looped), 'op')} at {often}"
 
 
-def _crossings(context: RuleContext, layers: list[_SlowLayer]) -> Iterator[str]:
-    looped = [n for layer in layers for n in layer.nodes if n.frame.in_loop and context.roles[n] != "plumbing"]
+def _crossings(context: RuleContext, working: list[Node]) -> Iterator[str]:
+    looped = [node for node in working if node.frame.in_loop]
     crossings = [crossing for crossing in context.cost.crossings_of(looped) if not crossing.is_scalar]
     if crossings:
         total = size(sum(crossing.bytes for crossing in crossings))
