@@ -16,6 +16,7 @@ from placement_audit.predict.pipeline import predict
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, PlacedOp, Report
 from placement_audit.support import phrases
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets import Target, live
 from placement_audit.troubleshoot.logs.placement_log import Placement
 from placement_audit.troubleshoot.logs.reader import LogReader
@@ -85,15 +86,12 @@ def _run(trace: Trace, inputs: Any, ops: Sequence[PlacedOp], machine: Target) ->
 
 
 def _observed_devices(ops: Sequence[PlacedOp], placements: Sequence[Placement], entry: str) -> dict[str, str]:
-    by_function: dict[str | None, list[PlacedOp]] = defaultdict(list)
-    for op in ops:
-        by_function[op.function].append(op)
     # The log names only the function that eager code called, and not even that one if placing it fails.
     entries = [each for each in placements if each.function == entry and not each.eager_op]
     unnamed = [each for each in placements if each.function is None and not each.eager_op]
     devices: dict[str, str] = {}
-    for function, members in by_function.items():
-        is_named = function is None and bool(entries)
+    for members in grouped(ops, lambda op: op.function):
+        is_named = members[0].function is None and bool(entries)
         matches = [(_matched(members, each), len(each.nodes)) for each in (entries if is_named else unnamed)]
         # Of two bodies with the same ops, the better fit has fewer besides.
         found, size = max(matches, key=lambda match: (len(match[0]), -match[1]), default=({}, 0))
@@ -145,18 +143,17 @@ def _same_cause(raised: Finding, predicted: Finding) -> bool:
 def _located(finding: Finding, ops: Sequence[PlacedOp]) -> Finding:
     """With the layers and the line of its ops. A log knows neither the layers' labels nor the user's lines."""
     names = set(finding.ops)
-    layers = tuple(dict.fromkeys(op.layer for op in ops if op.layer and op.name in names))
+    layers = unique(op.layer for op in ops if op.name in names)
     source = next((op.source for op in ops if op.source and op.name in names), finding.source)
     return dataclasses.replace(finding, layers=layers or finding.layers, source=source)
 
 
 def _moves(moved: Sequence[PlacedOp], devices: Mapping[str, str]) -> Iterator[Finding]:
-    for device in sorted({devices[op.name] for op in moved}):
-        ops = [op for op in moved if devices[op.name] == device]
+    for ops in grouped(moved, lambda op: devices[op.name]):
         op_types = tuple(sorted({op.op for op in ops}))
         message = (
-            f"{phrases.count(len(ops), 'op')} ran on the {device}, not on the {ops[0].device} as predicted "
-            f"({phrases.join_truncated(op_types, 4)})"
+            f"{phrases.count(len(ops), 'op')} ran on the {devices[ops[0].name]}, "
+            f"not on the {ops[0].device} as predicted ({phrases.join_truncated(op_types, 4)})"
         )
         yield _located(Finding("prediction-mismatch", message, op_types, tuple(op.name for op in ops)), ops)
 

@@ -17,6 +17,7 @@ from placement_audit.report.records import (
     SuggestionRecord,
     best_first,
 )
+from placement_audit.support.iterables import grouped, unique
 from placement_audit.support.phrases import count, duration, join_truncated, percent, place, size
 from placement_audit.targets import live
 
@@ -143,7 +144,7 @@ def one_for_each_cause(findings: Sequence[FindingRecord]) -> list[FindingRecord]
         if reason is not None and set(reason.layers) <= set(finding.layers):
             explained.add(reason)
             notes = (f"the cause (slow-recurrent): {reason.message}", *finding.notes)
-            suggestions = tuple(dict.fromkeys((*finding.suggestions, *reason.suggestions)))
+            suggestions = finding.suggestions + reason.suggestions
             finding = dataclasses.replace(finding, notes=notes, suggestions=suggestions)
         shown.append(finding)
     return [finding for finding in shown if finding.code != "slow-recurrent" or finding not in explained]
@@ -177,8 +178,7 @@ def op_totals(report: ReportRecord) -> str:
 # Worst first.
 STATUSES = ("wrong-numbers", "fails", "falls-back", "unknown", "warning", "clean")
 _ROLE_STATUSES = {"conflict": "fails", "fallback": "falls-back", "unknown": "unknown"}
-# What the views call the parts of a step that are in no layer.
-PHASE_NAMES = {"input": "input pipeline", "backward": "gradients", "metric": "metrics", "forward": "other code"}
+_PHASE_NAMES = {"input": "input pipeline", "backward": "gradients", "metric": "metrics", "forward": "other code"}
 
 
 class LayerRow(NamedTuple):
@@ -202,6 +202,12 @@ class LayerRow(NamedTuple):
         return *counts, size(self.bytes) if self.bytes else "", duration(self.seconds) if self.seconds else ""
 
 
+def phase_name(op: PlacedOp) -> str:
+    """What the views call the part of the step that an op in no layer belongs to."""
+    phase = op.phase or "forward"
+    return _PHASE_NAMES.get(phase, phase)
+
+
 def runs_on_host(op: PlacedOp) -> bool:
     return op.on_host or op.device == "CPU"
 
@@ -212,18 +218,15 @@ def best_status(report: ReportRecord) -> str:
 
 
 def layer_rows(report: ReportRecord) -> list[LayerRow]:
-    ops: dict[str, list[PlacedOp]] = defaultdict(list)
+    ops = {each[0].layer: each for each in grouped(report.op_records, lambda op: op.layer)}
     findings: dict[str, list[FindingRecord]] = defaultdict(list)
-    for op in report.op_records:
-        if op.layer is not None:
-            ops[op.layer].append(op)
     for finding in report.findings:
         for name in finding.layers:
             findings[name].append(finding)
     layers = {layer.name: layer for layer in report.layer_records}
-    layers.update({name: LayerInfo(name, "") for name in (*ops, *findings) if name not in layers})
+    layers.update({name: LayerInfo(name, "") for name in (*ops, *findings) if name is not None and name not in layers})
     best, runs = best_status(report), not never_runs(report)
-    return [summarise(layer, ops[name], findings[name], best, runs=runs) for name, layer in layers.items()]
+    return [summarise(layer, ops.get(name, ()), findings[name], best, runs=runs) for name, layer in layers.items()]
 
 
 def summarise(
@@ -241,7 +244,7 @@ def summarise(
         ops=len(ops),
         host_ops=sum(runs_on_host(op) and op.role != "plumbing" for op in ran),
         bytes=sum(op.bytes * (op.repeats or 1) for op in ran),
-        codes=tuple(dict.fromkeys(finding.code for finding in findings)),
+        codes=unique(finding.code for finding in findings),
         source=layer.source or next((op.source for op in ops if op.source), None),
         fallback_ops=sum(op.role == "fallback" for op in ran),
         other_cpu_ops=sum(op.role != "fallback" and op.device == "CPU" for op in ran),
@@ -256,26 +259,20 @@ def _seconds(ops: Sequence[PlacedOp]) -> float | None:
 
 class TimeRow(NamedTuple):
     name: str  # a layer, or a part of the step that is in none
-    seconds: float
     share: float  # of the step's time
     fallback_share: float  # the part of `share` that its fallbacks take
 
 
 def time_rows(report: ReportRecord) -> list[TimeRow]:
     """Where the step's estimated time goes, the largest part first."""
-    total = 0.0 if never_runs(report) else _seconds(report.op_records)
-    if not total:
+    total, rows = _seconds(report.op_records), []
+    if not total or never_runs(report):
         return []
-    parts: dict[tuple[bool, str], list[PlacedOp]] = defaultdict(list)
-    for op in report.op_records:
-        phase = op.phase or "forward"
-        parts[op.layer is None, op.layer or PHASE_NAMES.get(phase, phase)].append(op)
-    rows = []
-    for (_, name), ops in parts.items():
+    for ops in grouped(report.op_records, lambda op: (op.layer, op.layer or phase_name(op))):
         if seconds := _seconds(ops):
             falling_back = _seconds([op for op in ops if op.role == "fallback"]) or 0
-            rows.append(TimeRow(name, seconds, seconds / total, falling_back / total))
-    return sorted(rows, key=lambda row: -row.seconds)
+            rows.append(TimeRow(ops[0].layer or phase_name(ops[0]), seconds / total, falling_back / total))
+    return sorted(rows, key=lambda row: -row.share)
 
 
 def _device(ops: Sequence[PlacedOp]) -> str | None:

@@ -1,6 +1,8 @@
 """Which advice comes first, given a report's findings and estimated times. The reports are made by hand."""
 
+import ast
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +51,15 @@ def test_a_finding_sorts_its_suggestions_by_rank_and_keeps_equals_in_order():
     assert Finding("cpu-fallback", "", suggestions=(last, b, a, b, first)).suggestions == (first, b, a, last)
 
 
-def test_all_shared_advice_has_an_id():
+def test_all_advice_has_an_id():
+    without = [
+        f"{path.name}:{node.lineno}"
+        for path in Path(advice.__file__).parents[1].rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Suggestion"
+        if len(node.args) < 6 and "id" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert without == []
     assert all(each.id for each in vars(advice).values() if isinstance(each, Suggestion))
 
 

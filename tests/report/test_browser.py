@@ -1,6 +1,7 @@
 """The HTML, as Chromium shows it."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from markupsafe import Markup
@@ -76,7 +77,9 @@ def test_long_names_stay_in_their_boxes_even_on_a_phone(browser, name):
 
 
 def test_the_table_of_layers_shows_its_last_column_without_scrolling(browser):
-    browser.show(samples.chain_of_layers(["pool"], ["pool"], kind="GlobalAveragePooling1D").to_html())
+    report = samples.chain_of_layers(["dense", "pool"], ["pool"], kind="GlobalAveragePooling1D")
+    ops = [op._replace(seconds=4e-4) for op in report.op_records]
+    browser.show(replace(report, op_records=ops, findings=(*report.findings, samples.LOST_RELU)).to_html())
     assert browser.evaluate("[...document.querySelectorAll('.pa-scroll')].every(e => e.scrollWidth <= e.clientWidth)")
 
 

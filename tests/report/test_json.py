@@ -41,6 +41,11 @@ def holds(whole, part):
     return len(whole) == len(part) and all(map(holds, whole, part)) if isinstance(part, list) else whole == part
 
 
+def test_the_first_releases_report_opens_whole():
+    stored, written = json.loads(STORED.read_text()), json.loads(Report.from_json(STORED).to_json())
+    assert [key for key in stored if key != "written_by" and not holds(written[key], stored[key])] == []
+
+
 def test_a_report_from_before_the_verdict_wrong_numbers_opens_whole_and_has_it():
     path = STORED.with_name("report-v1-wrong-numbers.json")
     report, stored = Report.from_json(path), json.loads(path.read_text())

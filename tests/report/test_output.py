@@ -77,6 +77,13 @@ def test_a_baseline_from_first_use_to_stale(run):
     assert 'cpu-fallback Elu in layer "dense". --update-baseline removes it' in mended.stderr
 
 
+def test_a_report_that_judged_too_little_says_that_it_leaves_the_baseline_alone(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "clean", lambda: Report("metal", judged=False))
+    result = run("clean", "--baseline", "baseline.json", "--update-baseline")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "as it was: too little was judged" in result.stderr
+
+
 def in_a_process(pytestconfig, *words, **options):
     script = "from tests.report.test_output import command; command()"
     arguments = [sys.executable, "-c", script, "model.py", *words]

@@ -16,6 +16,7 @@ from placement_audit.report.advice import HIDE_GPU
 from placement_audit.report.formats import text
 from placement_audit.report.formats.text import Line, Section, Table
 from placement_audit.report.model import ShownAsText
+from placement_audit.support.iterables import unique
 from placement_audit.version import __version__
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ class Comparison(ShownAsText):
         return pandas.DataFrame(rows, columns=["batch_size", *times, "speedup", "faster"])
 
     def noting(self, *unchecked: str) -> Comparison:
-        return replace(self, unchecked=tuple(dict.fromkeys((*self.unchecked, *unchecked))))
+        return replace(self, unchecked=unique(self.unchecked + unchecked))
 
     def to_json(self) -> str:
         timings = [

@@ -13,6 +13,7 @@ from placement_audit.report.advice import HIDE_GPU, LINE, for_fix
 from placement_audit.report.formats.text import Section, Table
 from placement_audit.report.model import Suggestion
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 from placement_audit.targets import Target, releases
 from placement_audit.targets.defects import Defect, Fix, by_name
 from placement_audit.targets.measurements import DefectResult, Machine, Measurements, RewriteResult, is_failure
@@ -43,10 +44,10 @@ class Faults:
 
     def __init__(self, found: Measurements) -> None:
         self.defects = [r for r in found.defects if r.outcome == "present" and not why_tolerated(by_name(r.name))]
-        self.kernels = list(dict.fromkeys(result.op for result in found.failed_kernels))
+        self.kernels = unique(result.op for result in found.failed_kernels)
         self.rewrites = [result.name for result in found.rewrites if is_failure(result.outcome)]
         self.probes = [result.name for result in found.defects if result.stopped and result.outcome != "present"]
-        self.untried = list(dict.fromkeys(result.op for result in found.kernels if result.outcome == "untried"))
+        self.untried = unique(result.op for result in found.kernels if result.outcome == "untried")
         kinds = (
             (len(self.defects), "known defect", "present"),
             (len(self.kernels), "kernel", "faulty"),
@@ -65,7 +66,7 @@ def surprises(target: Target) -> list[str]:
     for result in faults.defects:
         if target.plugin not in by_name(result.name).plugins or (result.fixes and not _working_fixes(result)):
             names.append(result.name)
-    return names + faults.kernels + faults.untried + faults.rewrites + faults.probes
+    return [*names, *faults.kernels, *faults.untried, *faults.rewrites, *faults.probes]
 
 
 def verdict(found: Measurements) -> Section:

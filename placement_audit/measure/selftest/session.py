@@ -21,7 +21,6 @@ from placement_audit.targets.measurements import Agreement, Machine
 # At least two names, so that a device's "/device:GPU:0" is none. A folder's name may hold single spaces.
 _PATH = re.compile(r"""(?<![\w/])~?(?:/[^\s/:'"()]+(?: [^\s/:'"()]+)*)+/(?P<file>[^\s/:'"()]*)""")
 
-
 MAX_DEATHS_IN_A_ROW = 5
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +18,7 @@ from placement_audit.report.formats import text
 from placement_audit.report.records import FindingRecord, ReportRecord, portable
 from placement_audit.report.summary import Names
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 from placement_audit.version import __version__
 
 
@@ -81,7 +82,7 @@ def to_sarif(report: ReportRecord) -> str:
     """Host work and accepted findings are left out: GitHub opens an alert even for a result that is suppressed."""
     report = portable(report)
     findings = [finding for finding in report.findings if finding.code != "host-work"]
-    codes = list(dict.fromkeys(finding.code for finding in findings if not finding.accepted))
+    codes = unique(finding.code for finding in findings if not finding.accepted)
     driver = {"name": "placement-audit", "version": __version__, "rules": [_rule(code) for code in codes]}
     level = "note" if report.judged else "error"
     notices = [{"level": level, "message": _message(phrases.printable(f"unchecked: {u}"))} for u in report.unchecked]
@@ -114,7 +115,7 @@ def _rule(code: Code) -> dict[str, Any]:
     }
 
 
-def _results(report: ReportRecord, findings: list[FindingRecord], codes: list[Code]) -> Iterator[dict[str, Any]]:
+def _results(report: ReportRecord, findings: list[FindingRecord], codes: Sequence[Code]) -> Iterator[dict[str, Any]]:
     names = Names(report)
     seen: Counter[str] = Counter()
     for finding in findings:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from placement_audit.report import summary
 from placement_audit.report.records import Edge, PlacedOp, ReportRecord, portable
 from placement_audit.support import phrases
+from placement_audit.support.iterables import grouped
 
 if TYPE_CHECKING:
     import networkx
@@ -114,10 +114,8 @@ def _dot_lines(report: ReportRecord) -> Iterator[str]:
     yield f"  graph [label={label}, labelloc=t, fontname=Helvetica];"
     yield '  node [shape=box, style=filled, fillcolor="#dcecff", fontname=Helvetica, fontsize=10];'
     yield "  edge [fontname=Helvetica, fontsize=9];"
-    by_layer: dict[str | None, list[PlacedOp]] = defaultdict(list)
-    for op in report.op_records:
-        by_layer[op.layer].append(op)
-    for number, (layer, ops) in enumerate(by_layer.items()):
+    for number, ops in enumerate(grouped(report.op_records, lambda op: op.layer)):
+        layer = ops[0].layer
         yield "  {" if layer is None else f"  subgraph cluster_{number} {{\n    label={quoted(layer)};"
         for op in ops:
             where = f"{op.device}, {op.role}" if op.role not in ("compute", "plumbing") else op.device

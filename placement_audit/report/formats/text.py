@@ -12,6 +12,7 @@ from placement_audit.report import summary
 from placement_audit.report.records import FindingRecord, ReportRecord, SuggestionRecord, portable
 from placement_audit.report.summary import Names
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 
 if TYPE_CHECKING:
     import rich.text
@@ -140,7 +141,7 @@ def report_lines(report: ReportRecord, *, verbose: bool) -> Iterator[Line]:
         several = f"{len(host_work):,} kinds of expected or cheap work stay on the CPU; -v lists them"
         closing.append(Line("note[host-work]: ", several if host_work[1:] else host_work[0].message, _STYLES["note"]))
     closing += unchecked_lines(report, verbose=verbose)
-    if codes := list(dict.fromkeys(finding.code for finding in in_full if finding.severity != "note")):
+    if codes := unique(finding.code for finding in in_full if finding.severity != "note"):
         others = f"; likewise for {', '.join(codes[1:])}" if codes[1:] else ""
         closing.append(Line("more: ", f"`placement-audit explain {codes[0]}`{others}", "dim", "dim"))
     if closing:

@@ -19,6 +19,7 @@ from placement_audit.report import summary
 from placement_audit.report.records import PlacedOp, ReportRecord
 from placement_audit.report.summary import LayerRow
 from placement_audit.support import phrases
+from placement_audit.support.iterables import grouped, unique
 
 MAX_UNFOLDED = 14  # a model with no more layers than this is drawn whole
 MAX_SINGLED_OUT = 8
@@ -115,11 +116,10 @@ def _trouble(row: LayerRow, ops: Sequence[PlacedOp], runs: bool) -> list[PlacedO
 
 
 def _loose_blocks(ops: Sequence[PlacedOp], best: str, runs: bool) -> Iterator[Block]:
-    by_phase: dict[str, list[PlacedOp]] = defaultdict(list)
-    for op in ops:
-        by_phase[op.phase or "forward"].append(op)
-    for phase, members in by_phase.items():
-        name = "the step" if len(by_phase) == 1 and phase == "forward" else summary.PHASE_NAMES.get(phase, phase)
+    parts = grouped(ops, summary.phase_name)
+    for members in parts:
+        is_whole = len(parts) == 1 and members[0].phase in ("forward", None)
+        name = "the step" if is_whole else summary.phase_name(members[0])
         layer = LayerInfo(name, f"{phrases.count(len(members), 'op')} in no layer")
         row = summary.summarise(layer, members, (), best, runs=runs)
         yield Block([row], _trouble(row, members, runs) if row.status != best else ())
@@ -132,7 +132,7 @@ def _singled_out(report: ReportRecord, rows: Sequence[LayerRow]) -> set[str]:
     serious = [finding.layers for finding in report.findings if finding.severity != "note"]
     named = [name for turn in range(3) for layers in serious for name in layers[turn : turn + 1]]
     off_device = [row.name for row in rows if row.status == "clean" and row.device == "CPU"]
-    return {*list(dict.fromkeys(named + off_device))[:MAX_SINGLED_OUT], rows[0].name, rows[-1].name}
+    return {*unique(named + off_device)[:MAX_SINGLED_OUT], rows[0].name, rows[-1].name}
 
 
 def _folds(rows: Sequence[LayerRow], alone: set[str]) -> Iterator[list[LayerRow]]:
@@ -188,7 +188,7 @@ def _lanes(skips: Sequence[tuple[int, int]]) -> dict[int, int]:
 def _side(trouble: Sequence[PlacedOp]) -> SideBox:
     role = min((op.role for op in trouble), key=("conflict", "fallback", "unknown", "host-work").index)
     ops = sorted((op for op in trouble if op.role == role), key=lambda op: -op.bytes * (op.repeats or 1))
-    types = list(dict.fromkeys(op.op for op in ops))
+    types = unique(op.op for op in ops)
     crossing = sum(op.bytes * (op.repeats or 1) for op in ops) if role in ("fallback", "host-work") else 0
     endless = any(op.repeats is None for op in ops)
     repeats = max(op.repeats or 1 for op in ops)
