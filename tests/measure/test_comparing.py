@@ -40,8 +40,14 @@ def test_a_faulty_relu_is_traced_to_its_layer():
     assert list(comparison.timings["batch_size"]) == [4]
 
 
+def try_the_switch_first():
+    lost_relu = defects.by_name("lost-relu")
+    object.__setattr__(lost_relu, "fixes", (SWITCH_OFF, *(fix for fix in lost_relu.fixes if fix is not SWITCH_OFF)))
+
+
 def plugin_faults():
     keras.utils.set_random_seed(0)
+    try_the_switch_first()  # so that one of the fixes needs a process of its own
     body = [layers.Dense(8, name="linear"), layers.ReLU(name="relu"), layers.Dense(4, activation="elu")]
     dense, *data = regressor(ROWS, body, "sgd")
     tokens = np.array([[3, 1, 0, 0], [2, 4, 1, 0]] * 4)
@@ -121,8 +127,7 @@ def subtler_faults():
     body = [noise, layers.Dense(8, name="linear"), layers.ReLU(name="relu"), layers.Dense(1, name="head")]
     model = sequential(ROWS, body)
     found = {}
-    lost_relu = defects.by_name("lost-relu")  # this stand-in has no switch, so a fix that fails is put first
-    object.__setattr__(lost_relu, "fixes", (SWITCH_OFF, *(fix for fix in lost_relu.fixes if fix is not SWITCH_OFF)))
+    try_the_switch_first()  # this stand-in has no switch, so that fix fails
     with workers_on(faulty_fusion=True):
         found["fusion"] = compare(model, batch_sizes=[2])
     update, gradient = conflicting_step()
