@@ -14,7 +14,7 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -195,7 +195,7 @@ class ModelCalls:
         self._is_model = is_model
         self._models: set[str] = set()
         self._others: set[str] = set()
-        self._defined_as: dict[str, str] = {}  # for an alias, a partial or a lambda
+        self._defined_as: dict[str, str] = {}  # for an alias, a partial, a lambda or an object that can be called
         self._sort(variables, MAX_DEPTH)
 
     def unreached(self, calls: Iterable[InstrumentedCall], ran: set[str], entered: set[str]) -> Iterator[Unreached]:
@@ -203,7 +203,7 @@ class ModelCalls:
         for call in calls:
             name = call.names[-1]
             if not self._is_model_call(call):
-                for function in {name, self._defined_as.get(name, name)} - entered:
+                for function in sorted({name, self._defined_as.get(name, name)} - entered):
                     yield from self._unreached_within(function, call, ran, entered)
             elif call.key not in ran:
                 yield Unreached(call, call)
@@ -212,9 +212,10 @@ class ModelCalls:
         self, function: str, call: InstrumentedCall, ran: set[str], entered: set[str]
     ) -> Iterator[Unreached]:
         inner, has_run = self._index.by_function.get(function, []), call.key in ran
-        is_lambda = not function.isidentifier()  # its calls do not record that they ran
-        if inner and ran and (is_lambda or (not has_run and self._passes_another_model(call, ran))):
-            if not has_run and any(self.unreached(inner, set(), {function})):
+        if ":" in function:  # a lambda's calls do not record that they ran, so they count as part of this one
+            inner = [replace(each, key=call.key) for each in inner]
+        if inner and ran and not has_run and self._passes_another_model(call, ran):
+            if any(self.unreached(inner, set(), {function})):
                 yield Unreached(call, call)
             return
         entered.add(function)
@@ -237,8 +238,11 @@ class ModelCalls:
     def _sort(self, variables: Mapping[str, Any], depth: int) -> None:
         for name, value in list(variables.items()):
             value = value.func if type(value) is functools.partial else value
+            is_own = is_users(value if inspect.ismodule(value) else type(value))
             if type(value) in (FunctionType, MethodType):
                 self._defined_as[name] = _function_key(value)
+            elif is_own and callable(value):
+                self._defined_as[name] = "__call__"
             if type(value) is MethodType and self._defined_as[name] in _MODEL_METHODS:
                 value = value.__self__
             items = list(value.values()) if type(value) is dict else value if type(value) in (list, tuple) else [value]
@@ -246,7 +250,6 @@ class ModelCalls:
                 self._models.add(name)
             elif value is not None:
                 self._others.add(name)
-            is_own = is_users(value if inspect.ismodule(value) else type(value))
             if depth and is_own and isinstance(getattr(value, "__dict__", None), dict):
                 self._sort({**vars(type(value)), **vars(value)}, depth - 1)
 

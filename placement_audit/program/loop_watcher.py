@@ -9,16 +9,17 @@ import operator
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
 from placement_audit.compat.frames import callers
-from placement_audit.program.loop_instrumentation import RUNTIME, CodeIndex, ModelCalls, Unreached
+from placement_audit.program.loop_instrumentation import RUNTIME, CodeIndex, InstrumentedCall, ModelCalls, Unreached
 from placement_audit.support import phrases
 
 _frame_above = sys._getframe  # noqa: SLF001 (the public ways are too slow for every loop)
+_CALLED_BY_KERAS = "callback"  # the key of a call that has run, and is in none of the user's files
 
 MIN_IDLE_TURNS = 3  # in a row, that only repeat steps, before a loop is left
 # A loop that is short, or that holds a model call which has not run, is given this much more.
@@ -58,17 +59,17 @@ class _Loop:
 
 
 class LoopWatcher:
-    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
+    def __init__(self, stop: Callable[[str], NoReturn], note: Callable[[str], None]) -> None:
         self.index = CodeIndex()
         self.is_model: Callable[[Any], bool] = lambda value: False  # set once TensorFlow is there
         self.has_left_a_loop = False
         self._stop = stop
-        self._ran: set[str] = set()
+        self._note = note
+        self._ran = {_CALLED_BY_KERAS}
         self.ran = self._ran.add
         self._running: dict[int, list[_Loop]] = {}  # by id of the frame
         self._spent: dict[str, _Spent] = defaultdict(_Spent)
         self._unreached: dict[Unreached, str] = {}  # with what was left
-        self._cut_short: dict[str, None] = {}
         self._unwatched = 0, 0.0  # repeats since a loop last had its say, and the time of the first
         vars(builtins)[RUNTIME] = self
 
@@ -101,20 +102,22 @@ class LoopWatcher:
         if repeats > MAX_UNWATCHED_REPEATS and now - since > MAX_UNWATCHED_SECONDS and novelty != Novelty.NEW:
             self._stop("repeats its steps in a loop that cannot be left")
 
-    def skipped_calls_of(self, owner: object, methods: Iterable[str], what: str) -> None:
-        """Take note that these methods would have been called more often, as a callback's are in a long `fit`."""
-        calls = [call for name in methods for call in self.index.by_function.get(name, ())]
-        if calls:
+    def skipped_calls_of(self, callback: object, hooks: Mapping[str, object]) -> None:
+        """Take note that a whole `fit` would have called these functions more often."""
+        if hooks:
             variables = {name: value for frame in callers() for name, value in frame.f_globals.items()}
-            model_calls = ModelCalls(self.index, {**variables, "self": owner}, self.is_model)
-            self._unreached.update(dict.fromkeys(model_calls.unreached(calls, self._ran, set()), what))
+            model_calls = ModelCalls(self.index, {**variables, **hooks, "self": callback}, self.is_model)
+            calls = [InstrumentedCall(_CALLED_BY_KERAS, "", (name,)) for name in hooks]
+            unreached = model_calls.unreached(calls, self._ran, set())
+            self._unreached.update(dict.fromkeys(unreached, "the rest of `fit` was skipped"))
 
-    def unchecked(self) -> list[str]:
-        """A sentence for each place that may hold a step which was never seen."""
-        calls = [(found.shown, what) for found, what in self._unreached.items() if found.needed.key not in self._ran]
-        places = {phrases.place(call.source): what for call, what in calls}
-        missed = [f"The model call at {place} never ran before {what}." for place, what in places.items()]
-        return [*missed, *self._cut_short]
+    def note_unreached(self) -> None:
+        """At the end, name each place that may hold a step which was never seen."""
+        missed = {
+            found.shown.source: what for found, what in self._unreached.items() if found.needed.key not in self._ran
+        }
+        for source, what in missed.items():
+            self._note(f"The model call at {phrases.place(source)} never ran before {what}.")
 
     @contextlib.contextmanager
     def _entered(self, site: str, frame: int, length: int | None) -> Iterator[_Loop]:
@@ -142,7 +145,7 @@ class LoopWatcher:
             spent.rebuilding_turns += 1
             if spent.rebuilding_turns < MAX_REBUILDING_TURNS:
                 return True
-            self._cut_short[f"The loop at {where} was left while it still made new models or functions."] = None
+            self._note(f"The loop at {where} was left while it still made new models or functions.")
             self.has_left_a_loop = True
             return False
         spent.turns += 1
@@ -157,7 +160,7 @@ class LoopWatcher:
         if (unreached or is_short) and spent.turns < MAX_EXTRA_TURNS and spent.seconds < MAX_EXTRA_SECONDS:
             return True
         if not calls:
-            self._cut_short[f"The loop at {where} was left in a worker that cannot read its code."] = None
+            self._note(f"The loop at {where} was left in a worker that cannot read its code.")
         self._unreached.update(dict.fromkeys(unreached, f"the loop at {where} was left"))
         self.has_left_a_loop = True
         return False

@@ -36,6 +36,11 @@ def distinct(steps: Sequence[StepAudited]) -> list[StepAudited]:
 
 def merged(steps: Sequence[StepAudited], across: Sequence[FoundAcrossSteps] = ()) -> ProgramReport:
     """The ops, layers and times in the report are those of one step: the worst, and among equals the first `fit`."""
+    identities = {step.identity for step in steps}
+    across = [  # `--step` may have left a finding's step out, and only a defect goes with its step
+        each if each.identity in identities or _is_defect(each) else replace(each, identity=steps[0].identity)
+        for each in across
+    ]
     steps = [_with(step, across) for step in steps]
     shown = min(steps, key=lambda step: (VERDICTS.index(step.report.verdict), not step.is_fit, step.kind != "train"))
     findings: list[Finding] = []
@@ -94,11 +99,13 @@ def _advice(steps: Sequence[StepAudited], findings: Sequence[Finding]) -> tuple[
 def _with(step: StepAudited, across: Sequence[FoundAcrossSteps]) -> StepAudited:
     """Add the step's findings among these. Each replaces the step's own with the same cause; a defect, any step's."""
     found = [each.finding for each in across if each.identity == step.identity]
-    settled = {
-        each.finding.cause for each in across if each.finding in found or kind_of(each.finding.cause) == "defect"
-    }
+    settled = {each.finding.cause for each in across if each.finding in found or _is_defect(each)}
     kept = [finding for finding in step.report.findings if finding.cause not in settled]
     return replace(step, report=replace(step.report, findings=(*kept, *found)))
+
+
+def _is_defect(found: FoundAcrossSteps) -> bool:
+    return kind_of(found.finding.cause) == "defect"
 
 
 def _is_same_cause(one: Finding, other: Finding) -> bool:

@@ -34,7 +34,9 @@ _TIMED = re.compile(r"%(?:time|timeit|prun)\s+(?:-[nrpls]\s*\w+\s+|-[qoc]\s+)*(?
 _WRAPPING_CELL_MAGICS = ("time", "timeit", "capture", "prun")
 # These change only how the notebook looks or reloads.
 _WITHOUT_EFFECT = re.compile(r"matplotlib|(?:re|un)?load_ext|autoreload|aimport|config|tensorflow_version|precision")
-_RUNS_PYTHON = re.compile(r"%%python|.*\bpython[\d.]*\s+(?!-m\s+(?:pip|spacy|nltk|venv)\b|-V|--version)", re.DOTALL)
+_RUNS_PYTHON = re.compile(
+    r"%%python|!\s*\S+\.py\b|.*(?<![\w-])python[\d.]*\s+(?!-m\s+(?:pip|spacy|nltk|venv)\b|-V|--version)", re.DOTALL
+)
 
 
 def code_cells(content: bytes, name: str) -> dict[int, str]:

@@ -40,7 +40,7 @@ class Session:
         self.channel = EventFile(scratch)
         self.broker = Broker(scratch)
         self.overlay = Overlay(str(scratch), self._may_create_files, self.broker)
-        self.loops = LoopWatcher(self.stop)
+        self.loops = LoopWatcher(self.stop, self.channel.note)
         self.before_end: list[Callable[[], None]] = []
         self.is_timed = True
         self.has_completed = False  # the program has run to its end
@@ -70,6 +70,10 @@ class Session:
                 self._leftovers.at_first_step()
             (self.scratch / "stepped").touch()
             self._stepped_in = os.getpid()
+            if os.getpid() != self._main_process and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                # A pool ends its workers so, and their last step is still open. Only the main thread can set a handler.
+                with contextlib.suppress(ValueError):
+                    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
 
     def has_stepped(self) -> bool:
         with direct():
@@ -108,8 +112,7 @@ class Session:
 
     def flush(self) -> None:
         self.audit_open_steps()
-        for text in self.loops.unchecked():
-            self.channel.note(text)
+        self.loops.note_unreached()
         process.flush_output()
 
     def on_reading(self, path: str) -> None:

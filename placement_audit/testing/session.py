@@ -6,8 +6,8 @@ Workers only gather. The controller merges what they send, and is the only one t
 from __future__ import annotations
 
 import itertools
-import json
 import os
+import pickle
 import re
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ import pytest
 
 from placement_audit.errors import AuditError
 from placement_audit.report import baseline
-from placement_audit.report.baseline import AcceptedFinding, Key
+from placement_audit.report.baseline import Key
 from placement_audit.report.model import Report
 from placement_audit.support import phrases
 
@@ -43,26 +43,10 @@ def targets_of(node: pytest.Item) -> dict[str, Any]:
     return {_id(target): _anchored(target, directory) for target in given}
 
 
-def parameter_of(item: pytest.Item) -> tuple[str, Any] | None:
+def parameter_of(item: pytest.Item | pytest.Collector) -> tuple[str, Any] | None:
     """The id and the target of one of the copies that several targets make of a test."""
     callspec = getattr(item, "callspec", None)
     return callspec.params.get(PARAMETER) if callspec else None
-
-
-def name_of(node: pytest.Item | pytest.Collector, directory: Path) -> str:
-    """The test's id, from `directory` and without its target: the same wherever and however pytest was started."""
-    try:
-        path = Path(os.path.relpath(node.path, directory))
-    except ValueError:  # on another drive
-        path = node.path
-    inside_file = itertools.takewhile(lambda link: not isinstance(link, pytest.File), reversed(node.listchain()))
-    names = [link.name for link in inside_file][::-1]
-    name = "::".join([path.as_posix(), *names])
-    if isinstance(node, pytest.Item) and (parameter := parameter_of(node)):
-        for suffix, ending in ((f"[{parameter[0]}]", ""), (f"-{parameter[0]}]", "]")):
-            if name.endswith(suffix):
-                return name.removesuffix(suffix) + ending
-    return name
 
 
 def _id(target: Any) -> str:
@@ -87,7 +71,7 @@ class Ledger:
     def __init__(self, path: Path | None, update: bool) -> None:
         self.path = path
         self.update = update
-        self.sections = baseline.read(path) if path and path.exists() else {}
+        self.sections = baseline.read(path) if path else {}
         self.fresh: baseline.Sections = {}  # what each audit of this session would record
         self.stale: baseline.Sections = {}
         self.passed: set[str] = set()
@@ -97,7 +81,19 @@ class Ledger:
         self.outcome = ""
 
     def name_of(self, node: pytest.Item | pytest.Collector) -> str:
-        return name_of(node, self.path.parent if self.path else node.config.rootpath)
+        """The test's id, without its target: the same wherever and however pytest was started."""
+        try:
+            path = Path(os.path.relpath(node.path, self.path.parent if self.path else node.config.rootpath))
+        except ValueError:  # on another drive
+            path = node.path
+        inside_file = itertools.takewhile(lambda link: not isinstance(link, pytest.File), reversed(node.listchain()))
+        names = [link.name for link in inside_file][::-1]
+        name = "::".join([path.as_posix(), *names])
+        if parameter := parameter_of(node):
+            for suffix, ending in ((f"[{parameter[0]}]", ""), (f"-{parameter[0]}]", "]")):
+                if name.endswith(suffix):
+                    return name.removesuffix(suffix) + ending
+        return name
 
     def review(self, report: Report, key: Key) -> Report:
         if self.path is None:
@@ -133,23 +129,18 @@ class Ledger:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).get(_CHANNEL):
-            fresh, stale, passed, children, complaints, wrong_numbers = json.loads(sent)
-            self.wrong_numbers.update(wrong_numbers)
-            for sections, rows in ((self.fresh, fresh), (self.stale, stale)):
-                sections.update(
-                    {Key(*key): tuple(AcceptedFinding(*entry) for entry in entries) for key, entries in rows}
-                )
-            self.passed.update(passed)
-            self.children.update(children)
-            for (test, entry), complaint in complaints:
+            worker: Ledger = pickle.loads(sent)
+            self.fresh |= worker.fresh
+            self.stale |= worker.stale
+            self.passed |= worker.passed
+            self.children |= worker.children
+            self.wrong_numbers |= worker.wrong_numbers
+            for (test, entry), complaint in worker.complaints.items():
                 self.note_complaints(test, {entry: complaint})
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if hasattr(session.config, "workeroutput"):
-            fresh, stale, complaints = (list(table.items()) for table in (self.fresh, self.stale, self.complaints))
-            session.config.workeroutput[_CHANNEL] = json.dumps(
-                [fresh, stale, [*self.passed], self.children, complaints, [*self.wrong_numbers]]
-            )
+            session.config.workeroutput[_CHANNEL] = pickle.dumps(self)
         elif self.path and self.update:
             ran = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
             if not ran or session.config.option.collectonly:

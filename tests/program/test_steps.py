@@ -93,6 +93,7 @@ class TestLoops:
             model = build()
             class Trainer:
                 def eval(self): model.evaluate(x, y)
+                def __call__(self): model.predict(x)
             def help(): model.evaluate(x, y)
             def validate(data): model.evaluate(data, y)
             def sample(data): model.predict(data)
@@ -102,6 +103,7 @@ class TestLoops:
                 model.train_on_batch(x, y)
                 if step % 1000 == 0:
                     trainer.eval()  # late
+                    trainer()  # late
                     help()  # late
                     short()  # late
                     bound(x)  # late
@@ -151,10 +153,17 @@ class TestLoops:
                 def on_epoch_end(self, epoch, logs):
                     if epoch == 500:
                         self.model.predict(x)  # late
-            build().fit(x, y, epochs=1000, callbacks=[Sampler()])
+            def sample(epoch):
+                if epoch == 500:
+                    model.predict(x)  # through a lambda
+            model, plain = build(), keras.callbacks.LambdaCallback
+            waits = plain(on_epoch_begin=lambda epoch, logs: sample(epoch))
+            always = plain(on_epoch_begin=lambda epoch, logs: model(x))
+            model.fit(x, y, epochs=1000, callbacks=[Sampler(), waits, always])
         """)
         report = check(source).report
-        assert (report.verdict, place_of("# late", source) in own_notes(report)) == ("unknown", True)
+        named = re.findall(r"(train.py:\d+) never ran", own_notes(report))
+        assert (report.verdict, named) == ("unknown", [place_of("# late", source), place_of("# through", source)])
 
 
 @pytest.mark.once
@@ -214,6 +223,39 @@ def test_a_gpu_scope_is_harmless_until_soft_placement_is_off(check):
     report = check(program(f"tf.config.set_soft_device_placement(False)\n{scoped}")).report
     assert (report.verdict, report.findings[0].code) == ("fails", "missing-kernel")
     assert "RangeDataset" in report.findings[0].op_types
+    after_another = "tf.config.set_soft_device_placement(False)\ntf.function(tf.tanh)(x)\n"
+    assert check(program(after_another + scoped), "--step", "train").report.verdict == "fails"
+
+
+@pytest.mark.once
+def test_the_last_eager_step_of_a_pools_worker_counts(check):
+    source = program("""
+        import multiprocessing, time
+        def work(ready):
+            build("elu")(x)
+            ready.set()
+            time.sleep(600)
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("fork")
+            ready = context.Event()
+            worker = context.Process(target=work, args=[ready])
+            worker.start(), ready.wait()
+            worker.terminate(), worker.join()  # as the end of `with Pool()` does
+            build().fit(x, y)
+    """)
+    assert fallback_ops(check(source).report) == {"Elu"}
+
+
+@pytest.mark.once
+def test_a_fault_in_an_audit_is_not_left_for_the_program_to_swallow(check):
+    source = program("""
+        from placement_audit.predict import pipeline
+        build().fit(x, y)
+        pipeline.analyze = None
+        try: build("elu").fit(x, y)
+        except TypeError: pass
+    """)
+    assert check(source).report.verdict == "unknown"
 
 
 def test_a_device_scope_may_be_kept_and_entered_by_hand(check):

@@ -110,3 +110,20 @@ def test_what_is_no_python_notebook_is_refused(content, said):
 )
 def test_ipython_syntax_becomes_python_on_the_same_lines(cell, python):
     assert notebook.to_python(cell) == (python or cell)
+
+
+@pytest.mark.parametrize(
+    ("command", "hides_steps"),
+    [
+        ("!python train.py", True),
+        ("!cd src && /usr/bin/python3.11 -m train", True),
+        ("!./train.py --epochs 3", True),
+        ("!pip install opencv-python numpy", False),
+        ("!python -m pip install keras", False),
+        ("!cat ./train.py", False),
+    ],
+)
+def test_only_a_skipped_command_that_runs_python_may_hide_steps(command, hides_steps):
+    notes = []
+    notebook.Shell({}, source.compile_plainly, lambda text, hides: notes.append(hides)).line_magic(command)
+    assert notes == [hides_steps]

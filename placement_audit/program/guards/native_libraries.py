@@ -14,6 +14,7 @@ from placement_audit.compat import file_access
 from placement_audit.compat.patch import patch, when_imported
 from placement_audit.program.guards.overlay import direct, is_direct
 from placement_audit.program.session import Session
+from placement_audit.support.iterables import grouped
 
 # "update" keeps the content; so does "database", which is written beside too. A "prefix" stands for several files.
 Access = Literal["read", "write", "update", "database", "prefix", "folder"]
@@ -153,28 +154,31 @@ _PATH_ARGUMENTS = [
 def install(session: Session) -> None:
     paths = NativePaths(session)
     when_imported("sqlite3", functools.partial(_redirect_sqlite, paths))
-    for module in {row[0] for row in _PATH_ARGUMENTS}:
-        when_imported(module, functools.partial(_redirect_all, paths, module))
+    for arguments in grouped(map(PathArgument._make, _PATH_ARGUMENTS), lambda argument: argument.module):
+        when_imported(arguments[0].module, functools.partial(_redirect_all, paths, arguments))
 
 
-def _redirect_all(paths: NativePaths, module_name: str, module: object) -> None:
-    arguments = (PathArgument._make(row) for row in _PATH_ARGUMENTS if row[0] == module_name)
-    for argument, function in ((each, function) for each in arguments for function in each.functions.split()):
-        *owners, name = function.split(".")
-        chain: list[Any] = [module]
-        for part in owners:
-            chain.append(getattr(chain[-1], part, None))
-        if not hasattr(chain[-1], name):  # this release has no such function
-            continue
-        replacement = functools.partial(_call, paths, argument)
-        if inspect.isclass(getattr(chain[-1], name)):
-            setattr(chain[-1], name, _NativeClass(getattr(chain[-1], name), replacement))
-        elif inspect.isclass(chain[-1]) and chain[-1].__flags__ & _IMMUTABLE_TYPE:
-            subclass = type(owners[-1], (chain[-1],), {})  # a native class cannot be changed
-            setattr(chain[-2], owners[-1], subclass)
-            patch(subclass, name, replacement)
-        else:
-            patch(chain[-1], name, replacement)
+def _redirect_all(paths: NativePaths, arguments: list[PathArgument], module: object) -> None:
+    for argument in arguments:
+        for function in argument.functions.split():
+            _redirect(module, function, functools.partial(_call, paths, argument))
+
+
+def _redirect(module: object, function: str, replacement: Callable[..., Any]) -> None:
+    *owners, name = function.split(".")
+    chain: list[Any] = [module]
+    for part in owners:
+        chain.append(getattr(chain[-1], part, None))
+    if not hasattr(chain[-1], name):  # this release has no such function
+        return
+    if inspect.isclass(getattr(chain[-1], name)):
+        setattr(chain[-1], name, _NativeClass(getattr(chain[-1], name), replacement))
+    elif inspect.isclass(chain[-1]) and chain[-1].__flags__ & _IMMUTABLE_TYPE:
+        subclass = type(owners[-1], (chain[-1],), {})  # a native class cannot be changed
+        setattr(chain[-2], owners[-1], subclass)
+        patch(subclass, name, replacement)
+    else:
+        patch(chain[-1], name, replacement)
 
 
 def _call(

@@ -18,7 +18,7 @@ from typing import Any
 from placement_audit.api import AuditRequest
 from placement_audit.codes import Cause
 from placement_audit.compat import devices, eager_ops, tf_functions
-from placement_audit.compat.frames import callers, is_ours, owner_of, user_line, user_place
+from placement_audit.compat.frames import as_audit_error, callers, is_ours, owner_of, user_line, user_place
 from placement_audit.compat.patch import LOCK
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Nest
@@ -251,9 +251,10 @@ class StepAuditor:
         observe, verify = (job.observe, job.verify) if isinstance(job, Check) else (False, False)
         flags = job.rewrite, observe, verify
         request = AuditRequest(call.inputs, call.kwargs, call.batch_size, self.target, call.step, *flags)
-        with self.tracing(call.name, as_graph=False), tf_functions.recording_outputs() as outputs:
+        # Any other exception would reach the program, which might swallow it and go on.
+        with as_audit_error("audit it"), self.tracing(call.name, as_graph=False):
             state.met_unbuilt_layer = False
-            with collector_paused():
+            with collector_paused(), tf_functions.recording_outputs() as outputs:
                 original = request.trace(call.subject)
                 traced = as_rewritten(as_eager(original) if call.recorded else original, self.target, job.rewrite)
                 context = pipeline.analyze(traced, self.target, counterpart=counterpart(original, traced, self.target))

@@ -193,11 +193,12 @@ def pretend_to_fit(
         callbacks.on_train_end(logs)
     if len(called) < len(epochs):
         _fill_in(model.history, called, epochs)
+    skipped = ("epoch",) * (len(called) < len(epochs)) + ("batch",) * (steps != 1)
     for callback in callbacks.callbacks:
-        skipped = ("epoch",) * (len(called) < len(epochs)) + ("batch",) * (steps != 1)
-        own = [name for cls in type(callback).__mro__ if not is_framework_class(cls) for name in vars(cls)]
-        hooks = [name for name in own if name.startswith("on_") and any(word in name for word in skipped)]
-        loops.skipped_calls_of(callback, hooks, "the rest of `fit` was skipped")
+        owners = [callback, *(cls for cls in type(callback).__mro__ if not is_framework_class(cls))]
+        names = [name for owner in owners for name in vars(owner) if name.startswith("on_")]
+        hooks = {name: getattr(callback, name) for name in names if any(word in name for word in skipped)}
+        loops.skipped_calls_of(callback, hooks)
     return model.history
 
 
