@@ -19,25 +19,16 @@ from typing import Any, NamedTuple
 from placement_audit import errors
 from placement_audit.compat.frames import callers, is_generated, is_ours, location, owner_of
 from placement_audit.compat.patch import ImportWatcher, Patch, patch
-from placement_audit.compat.types import (
-    COMPILE_RECORD_MODULES,
-    LAYER_MODULES,
-    OPERATION_MODULE,
-    VARIABLE_MODULE,
-    compile_record_class,
-    is_a,
-)
+from placement_audit.compat.types import is_a
 
-# Record the `tf.device` scope under which each variable is made.
-#
-# On a machine with no GPU every variable is on the CPU, and nothing tells which were put there on purpose. Without this
-# record, the usual fix for a colocation conflict would be reported as the conflict.
+SWITCH = "PLACEMENT_AUDIT_HOOKS"  # 0: never but during a trace. 1: also in a pytest run that shows no use of them
+_PLUGIN = "placement_audit.testing.plugin"
 
 # On a variable's handle: the device type that it was made under, or None if it was made under no scope.
 SCOPE = "_placement_audit_scope"
 SCRATCH_GRAPH = "placement_audit_scratch"  # a graph that stands in for eager execution, where that would allocate
 
-Guard = Callable[[], contextlib.AbstractContextManager[None]]
+Guard = Callable[[], contextlib.AbstractContextManager[None]]  # keeps a hook's faults from the user's code
 
 
 class _Colocation(threading.local):
@@ -51,7 +42,7 @@ _colocation = _Colocation()
 
 
 def watch_variable_scopes(resource_variable_ops: ModuleType, guard: Guard) -> Iterator[Patch]:
-    """Patch variable creation. The recording runs inside `guard()`, which keeps its faults from the user's code."""
+    """With no GPU every variable is on the CPU, and only this record tells which were put there on purpose."""
     ops, context = resource_variable_ops.ops, resource_variable_ops.context
     owns_its_handle = resource_variable_ops.ResourceVariable, resource_variable_ops.UninitializedVariable
 
@@ -97,27 +88,16 @@ def _following(leader: object, scope: contextlib.AbstractContextManager[object],
 lines: dict[int, str] = {}  # by id of the layer, operation or record of `compile`, while it lives
 
 
-def watch_layer_lines(module: ModuleType, guard: Guard) -> Iterator[Patch]:
-    """Patch `Layer.__new__`. A wrapper around `__init__` would become the origin of Keras's warnings there."""
+def watch_lines(class_name: str, module: ModuleType, guard: Guard) -> Iterator[Patch]:
+    """Patch `__new__`. A wrapper around `__init__` would become the origin of Keras's warnings there."""
 
     def new(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        layer = original(*args, **kwargs)
-        _record(layer, guard)
-        return layer
+        made = original(*args, **kwargs)
+        if class_name == "Layer" or not is_a(made, "Layer"):  # a layer is an operation too, and is recorded once
+            _record(made, guard)
+        return made
 
-    yield patch(module.Layer, "__new__", new)
-
-
-def watch_operations(module: ModuleType, guard: Guard) -> Iterator[Patch]:
-    """Do the same for the `keras.ops` calls in a Functional model."""
-
-    def new(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        operation = original(*args, **kwargs)
-        if not is_a(operation, "Layer"):
-            _record(operation, guard)
-        return operation
-
-    yield patch(module.Operation, "__new__", new)
+    yield patch(getattr(module, class_name), "__new__", new)
 
 
 def watch_compile(module: ModuleType, guard: Guard) -> Iterator[Patch]:
@@ -127,7 +107,11 @@ def watch_compile(module: ModuleType, guard: Guard) -> Iterator[Patch]:
         original(record, *args, **kwargs)
         _record(record, guard, past_our_frames=True)  # `check` wraps `compile`
 
-    yield patch(compile_record_class(module), "__init__", init)
+    yield patch(getattr(module, "SerializableDict", None) or module.Config, "__init__", init)  # Keras 3's, or 2's
+
+
+def compile_line(model: object) -> str | None:
+    return lines.get(id(getattr(model, "_compile_config", None)))
 
 
 def _record(made: object, guard: Guard, *, past_our_frames: bool = False) -> None:
@@ -149,21 +133,24 @@ def _constructing_line(past_our_frames: bool) -> str | None:
     return None
 
 
-SWITCH = "PLACEMENT_AUDIT_HOOKS"  # 0: never but during a trace. 1: also in a pytest run that shows no use of them
-_PLUGIN = "placement_audit.testing.plugin"
-
-
 class _Hook(NamedTuple):
     task: str
     last_name: str  # the module defines this after all that the hook needs
     install: Callable[[ModuleType, Guard], Iterator[Patch]]
 
 
+_SCOPES = _Hook("Recording the device scopes of variables", "UninitializedVariable", watch_variable_scopes)
+_LAYERS = _Hook("Recording the lines that make layers", "Layer", functools.partial(watch_lines, "Layer"))
+_OPERATIONS = _Hook("Recording the lines that call keras.ops", "Operation", functools.partial(watch_lines, "Operation"))
+_COMPILING = _Hook("Recording the lines of compile", "SafeModeScope", watch_compile)
 _HOOKS = {
-    VARIABLE_MODULE: _Hook("Recording the device scopes of variables", "UninitializedVariable", watch_variable_scopes),
-    **dict.fromkeys(LAYER_MODULES, _Hook("Recording the lines that make layers", "Layer", watch_layer_lines)),
-    OPERATION_MODULE: _Hook("Recording the lines that call keras.ops", "Operation", watch_operations),
-    **dict.fromkeys(COMPILE_RECORD_MODULES, _Hook("Recording the lines of compile", "SafeModeScope", watch_compile)),
+    "tensorflow.python.ops.resource_variable_ops": _SCOPES,
+    "keras.src.layers.layer": _LAYERS,
+    "keras.src.engine.base_layer": _LAYERS,
+    "tf_keras.src.engine.base_layer": _LAYERS,
+    "keras.src.ops.operation": _OPERATIONS,
+    "keras.src.saving.serialization_lib": _COMPILING,
+    "tf_keras.src.saving.serialization_lib": _COMPILING,
 }
 
 faults: list[str] = []  # each report lists these as unchecked

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from placement_audit.compat.errors import private_imports
 from placement_audit.compat.patch import Patch, patch
+from placement_audit.compat.tf_functions import Function
 from placement_audit.compat.types import Spec
 
 with private_imports():
@@ -24,7 +25,6 @@ with private_imports():
     from tensorflow.python.autograph.core.converter import ConversionOptions
     from tensorflow.python.autograph.impl.api import converted_call
     from tensorflow.python.eager.polymorphic_function.autograph_util import py_func_from_autograph
-    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
     from tensorflow.python.ops import (
         gen_array_ops,
         gen_image_ops,

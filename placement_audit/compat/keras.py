@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from placement_audit.compat.keras_base import JIT_IS_EXPLICIT, Keras
+from placement_audit.compat.patch import ImportWatcher
 from placement_audit.compat.types import KERAS_PACKAGES
 from placement_audit.errors import AuditError
 
-__all__ = ["JIT_IS_EXPLICIT", "Keras", "adapter", "adapter_for", "keras_of", "loaded_kerases", "major_of"]
+__all__ = ["JIT_IS_EXPLICIT", "Keras"]
 
 
 def keras_of(item: object) -> Keras | None:
@@ -28,6 +31,18 @@ def adapter_for(item: object) -> Keras:
 
 def loaded_kerases() -> list[Keras]:
     return [adapter(name) for name in KERAS_PACKAGES if hasattr(sys.modules.get(name), "Model")]
+
+
+def for_each_keras(attach: Callable[[Keras], object]) -> contextlib.AbstractContextManager[None]:
+    """Call `attach` once for each Keras: now for those that are loaded, and inside the block for the others."""
+    once = functools.cache(attach)
+
+    def attach_to_loaded() -> None:
+        for keras in loaded_kerases():
+            once(keras)
+
+    attach_to_loaded()
+    return ImportWatcher(KERAS_PACKAGES, attach_to_loaded)
 
 
 def major_of(package: ModuleType) -> int:

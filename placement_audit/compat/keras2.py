@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from placement_audit.compat import tensorflow
 from placement_audit.compat.errors import LEGACY_OPTIMIZER_LOADING, NO_LEGACY_COUNTERPART
 from placement_audit.compat.keras_base import JIT_IS_EXPLICIT, BatchSpecs, Keras, Scope
 from placement_audit.compat.patch import patched
-from placement_audit.compat.tensorflow import tf
+from placement_audit.compat.tensorflow import legacy_optimizers_fail_to_load, tf
 from placement_audit.compat.types import Config, KerasNode, Layer, Model, Nest, Optimizer, Variable, Weight
 from placement_audit.errors import AuditError
 from placement_audit.graph.trace import Step
@@ -42,7 +41,7 @@ class Keras2(Keras):
     def node_layer(self, node: KerasNode) -> Layer:
         return node.layer
 
-    def node_inputs(self, node: KerasNode) -> list[object]:
+    def node_inputs(self, node: KerasNode) -> list[Any]:
         return list(node.keras_inputs)
 
     def load_model(self, path: str, custom_objects: Config, *, safe: bool, is_hdf5: bool) -> Model:
@@ -59,7 +58,7 @@ class Keras2(Keras):
             original(model, config)
         except AttributeError as error:
             is_legacy = isinstance(error.obj, self.api.optimizers.legacy.Optimizer)
-            if not (tensorflow.legacy_optimizers_fail_to_load() and is_legacy and error.name == "build"):
+            if not (legacy_optimizers_fail_to_load() and is_legacy and error.name == "build"):
                 raise
             # The model is compiled by now, and only the optimizer's state is left to restore.
             warnings.warn(f"The optimizer was loaded without its state. {LEGACY_OPTIMIZER_LOADING}", stacklevel=1)

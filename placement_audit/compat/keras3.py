@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from placement_audit.compat.keras_base import JIT_IS_EXPLICIT, BatchSpecs, Keras, Scope
 from placement_audit.compat.rnn import obstacles_to_fusing
@@ -64,7 +65,7 @@ class Keras3(Keras):
     def node_layer(self, node: KerasNode) -> Layer:
         return node.operation
 
-    def node_inputs(self, node: KerasNode) -> list[object]:
+    def node_inputs(self, node: KerasNode) -> list[Any]:
         return list(node.input_tensors)
 
     def load_model(self, path: str, custom_objects: Config, *, safe: bool, is_hdf5: bool) -> Model:

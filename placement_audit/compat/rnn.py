@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from placement_audit.compat import tensorflow
-from placement_audit.compat.keras_base import Keras
-from placement_audit.compat.patch import ImportWatcher, patch
+from packaging.version import Version
+
+from placement_audit.compat.keras import Keras, for_each_keras, loaded_kerases
+from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import KERAS_PACKAGES, Layer
+from placement_audit.compat.types import Layer
 
 _NEEDED: dict[str, object] = {
     "activation": "tanh",
@@ -54,7 +54,7 @@ def has_fused_kernel(keras: Keras, layer: Any) -> bool:
 
 def declared_time_steps(keras: Keras, layer: Layer) -> int | None:
     """The length of the sequences that a Functional or Sequential model gives the layer, if it is always the same."""
-    shapes = [inputs[0].shape for call in layer._inbound_nodes if (inputs := keras.node_inputs(call))]  # type: ignore[attr-defined]
+    shapes = [inputs[0].shape for call in layer._inbound_nodes if (inputs := keras.node_inputs(call))]
     axis = 0 if getattr(layer, "time_major", False) else 1
     lengths = {shape[axis] if len(shape) > 2 else None for shape in map(tuple, shapes)}
     return lengths.pop() if len(lengths) == 1 else None
@@ -67,13 +67,13 @@ def changes_for_fusing(keras: Keras, layer: Any) -> dict[str, object]:
         changes[name] = _NEEDED[name]
         if name == "recurrent_dropout":
             rate = float(layer.cell.dropout or layer.cell.recurrent_dropout)
-            changes["dropout"] = 0.0 if tensorflow.input_dropout_prevents_fused_rnn(keras) else rate
+            changes["dropout"] = 0.0 if _input_dropout_prevents_fusing(keras) else rate
     return changes
 
 
 def live_recurrent_layers() -> list[Any]:
     """Every LSTM and GRU in the process. Keras keeps no list of them."""
-    classes = _fusing_classes()
+    classes = [cls for keras in loaded_kerases() for cls in _fusing_classes(keras)]
     for cls in classes:  # the list grows as it is read
         classes += cls.__subclasses__()
     return [found for found in gc.get_referrers(*classes) if type(found) in classes and getattr(found, "built", False)]
@@ -82,21 +82,17 @@ def live_recurrent_layers() -> list[Any]:
 @contextlib.contextmanager
 def recurrent_calls_patched(replacement: Callable[..., Any]) -> Iterator[None]:
     """Patch the `call` of LSTM and GRU, in each Keras that is loaded now or inside the block."""
-    patched: set[type] = set()
 
-    def patch_new_classes() -> None:
-        for cls in set(_fusing_classes()) - patched:
-            patched.add(cls)
+    def attach(keras: Keras) -> None:
+        for cls in _fusing_classes(keras):
             stack.enter_context(patch(cls, "call", replacement))
 
-    with contextlib.ExitStack() as stack, ImportWatcher(KERAS_PACKAGES, patch_new_classes):
-        patch_new_classes()
+    with contextlib.ExitStack() as stack, for_each_keras(attach):
         yield
 
 
-def _fusing_classes() -> list[type]:
-    loaded = (sys.modules[name] for name in KERAS_PACKAGES if hasattr(sys.modules.get(name), "Model"))
-    return [cls for keras in loaded for cls in (keras.layers.LSTM, keras.layers.GRU)]
+def _fusing_classes(keras: Keras) -> tuple[type, type]:
+    return keras.api.layers.LSTM, keras.api.layers.GRU
 
 
 def _unfit_arguments(keras: Keras, layer: Any) -> dict[str, object]:
@@ -106,7 +102,7 @@ def _unfit_arguments(keras: Keras, layer: Any) -> dict[str, object]:
         if name.endswith("activation"):
             if not _is_function(keras, value, str(needed)):
                 unfit[name] = getattr(value, "__name__", type(value).__name__)
-        elif bool(value) != bool(needed) and (name != "dropout" or tensorflow.input_dropout_prevents_fused_rnn(keras)):
+        elif bool(value) != bool(needed) and (name != "dropout" or _input_dropout_prevents_fusing(keras)):
             unfit[name] = value
     return unfit
 
@@ -114,3 +110,8 @@ def _unfit_arguments(keras: Keras, layer: Any) -> dict[str, object]:
 def _is_function(keras: Keras, function: object, name: str) -> bool:
     modules = (keras.api.activations, tf, getattr(keras.api, "ops", None))
     return any(function is getattr(module, name, None) for module in modules)
+
+
+def _input_dropout_prevents_fusing(keras: Keras) -> bool:
+    """Keras 3.0 to 3.3 give up the fused kernel for `dropout`, as all do for `recurrent_dropout`."""
+    return keras.major == 3 and Version(keras.api.__version__).release[:2] <= (3, 3)

@@ -1,14 +1,12 @@
 """TensorFlow's and Keras's classes: protocols for them, and tests by name. Importing this loads neither.
 
-These are for annotations alone, and importing them loads no TensorFlow. A member may exist in only one Keras.
-The private members are for `compat` alone.
+The protocols are for annotations alone. A member may exist in only one Keras, and the private ones are for `compat`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 Nest: TypeAlias = Any  # a leaf, or lists, tuples and dicts of leaves, as `tf.nest` takes them
@@ -22,7 +20,6 @@ class DType(Protocol):
     as_datatype_enum: int
     as_numpy_dtype: type
     base_dtype: DType
-    real_dtype: DType
     is_bool: bool
     is_complex: bool
     is_floating: bool
@@ -200,12 +197,10 @@ class Layer(Protocol):
     built: bool
     trainable: bool
     dtype: str
-    compute_dtype: str
     dtype_policy: Any
     supports_jit: bool
     weights: list[Weight]
     trainable_weights: list[Weight]
-    non_trainable_weights: list[Weight]
     losses: list[Tensor]
     input: Nest
     output: Nest
@@ -225,7 +220,6 @@ class Layer(Protocol):
     def from_config(cls, config: Mapping[str, Any]) -> Layer: ...
     def get_build_config(self) -> Config | None: ...
     def build_from_config(self, config: Mapping[str, Any]) -> None: ...
-    def get_weights(self) -> list[Any]: ...
     def set_weights(self, weights: Sequence[Any]) -> None: ...
     def _flatten_layers(self, include_self: bool = True, recursive: bool = True) -> list[Layer]: ...
     def _set_dtype_policy(self, name: str) -> None: ...
@@ -256,7 +250,6 @@ class Model(Layer, Protocol):
     def compile(self, *args: Any, **kwargs: Any) -> None: ...
     def train_step(self, data: Nest) -> Nest: ...
     def test_step(self, data: Nest) -> Nest: ...
-    def predict_step(self, data: Nest) -> Nest: ...
     def train_on_batch(self, *batch: Nest) -> Nest: ...
     def compute_loss(self, *args: Any, **kwargs: Any) -> Tensor: ...
     def make_train_function(self) -> object: ...
@@ -270,21 +263,6 @@ class Model(Layer, Protocol):
 
 
 KERAS_PACKAGES = ("keras", "tf_keras")
-
-VARIABLE_MODULE = "tensorflow.python.ops.resource_variable_ops"
-LAYER_MODULES = ("keras.src.layers.layer", "keras.src.engine.base_layer", "tf_keras.src.engine.base_layer")
-OPERATION_MODULE = "keras.src.ops.operation"  # of Keras 3, whose `keras.ops` calls are no layers
-COMPILE_RECORD_MODULES = ("keras.src.saving.serialization_lib", "tf_keras.src.saving.serialization_lib")
-
-
-def compile_record_class(module: ModuleType) -> object:
-    """Keras 3 and Keras 2 name it differently."""
-    return getattr(module, "SerializableDict", None) or module.Config
-
-
-def compile_record(model: object) -> object:
-    """The object in which `compile` keeps its arguments. Each call makes a new one."""
-    return getattr(model, "_compile_config", None)
 
 
 def is_framework_class(cls: type) -> bool:

@@ -7,15 +7,11 @@ import functools
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
-from placement_audit.compat.devices import is_eager_tensor, machine_has_gpu
-from placement_audit.compat.errors import private_imports
+from placement_audit.compat.devices import is_eager_tensor, kernels_for_op, machine_has_gpu
 from placement_audit.compat.hooks import SCOPE
 from placement_audit.compat.patch import Replacement, patched
 from placement_audit.compat.tensorflow import context, distribute_lib, ops, resource_variable_ops, tf
 from placement_audit.compat.types import DType, Layer, Spec, Tensor, Variable, Weight, is_a
-
-with private_imports():
-    from tensorflow.python.framework import kernels
 
 
 def handle_of(variable: object) -> Tensor | None:
@@ -94,15 +90,11 @@ def is_pinned(variable: Variable) -> bool:
 
 @functools.cache
 def _gpu_holds_variables_of(dtype: DType) -> bool:
-    return any(
-        all(
-            dtype.as_datatype_enum in each.allowed_values.list.type
-            for each in kernel.constraint
-            if each.name == "dtype"
-        )
-        for kernel in kernels.get_registered_kernels_for_op("VarHandleOp").kernel
-        if kernel.device_type in ("GPU", "DEFAULT")
+    on_gpu = [kernel for kernel in kernels_for_op("VarHandleOp") if kernel.device_type in ("GPU", "DEFAULT")]
+    allowed = (
+        [each.allowed_values.list.type for each in kernel.constraint if each.name == "dtype"] for kernel in on_gpu
     )
+    return any(all(dtype.as_datatype_enum in types for types in constraints) for constraints in allowed)
 
 
 def device_patches(

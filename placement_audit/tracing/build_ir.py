@@ -15,7 +15,7 @@ from placement_audit.compat.layers import LayerIndex
 from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, obstacles_to_fusing
 from placement_audit.compat.runtime_functions import operation_of
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import ConcreteFunction, Graph, Model, Operation, compile_record
+from placement_audit.compat.types import ConcreteFunction, Graph, Model, Operation
 from placement_audit.compat.variables import (
     handle_of,
     is_variable,
@@ -77,7 +77,7 @@ def describe_trace(
         has_gpu=capture.has_gpu,
         optimizer=optimizer_name(getattr(model, "optimizer", None)) if step == "train" else None,
         loss=_loss_name(model),
-        compile_source=hooks.lines.get(id(compile_record(model))),
+        compile_source=hooks.compile_line(model),
         keras=keras.major if keras else None,
         recurrent=_recurrent(index),
         grappler=devices.grappler_options(),

@@ -30,8 +30,7 @@ def build_if_unbuilt(keras: Keras, model: Model, x: Nest, *, training: bool) -> 
     """Build the model: the one change that an audit makes. One that only its custom step can call stays unbuilt."""
     if model.built or not keras.has_call(model):
         return
-    before = Snapshot()
-    before.add(model)
+    before = Snapshot(model)
     maker = VariableMaker(to_keep=True)
     try:
         with fresh_function_caches(), layer_seeds_kept(model):

@@ -37,10 +37,11 @@ class Snapshot:
     only if a trace left a tensor, variable or layer in them, so that a counter or a log keeps what their code wrote.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *roots: object) -> None:
         self.objects: list[Any] = []  # the Keras and TensorFlow objects found
         self._seen: dict[int, Any] = {}
         self._saved: list[tuple[Any, list[Any], bool]] = []
+        self.add(*roots)
 
     def add(self, *roots: object, owned: bool = False) -> None:
         """With `owned`, the roots count as Keras's own, and are always put back."""
@@ -212,11 +213,13 @@ def _gained_graph_state(before: list[Any], now: list[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def restoring_state(*roots: object) -> Iterator[Snapshot]:
-    """Put back the objects that `roots` lead to, the random seeds and Keras's global state when the block ends."""
+def restoring_state(*roots: object, taken: Snapshot | None = None) -> Iterator[Snapshot]:
+    """Put back the objects that `roots` lead to, the random seeds and Keras's global state when the block ends.
+
+    `taken` is their snapshot, if the caller has just made one.
+    """
     with LOCK, _seeds_kept(), fresh_function_caches():
-        snapshot, globals_ = Snapshot(), Snapshot()
-        snapshot.add(*roots)
+        snapshot, globals_ = taken or Snapshot(*roots), Snapshot()
         globals_.add(*(keras.global_state() for keras in loaded_kerases()), owned=True)
         try:
             yield snapshot

@@ -19,11 +19,11 @@ from placement_audit.compat.keras import (
     Keras,
     adapter,
     adapter_for,
+    for_each_keras,
     keras_of,
-    loaded_kerases,
     major_of,
 )
-from placement_audit.compat.patch import ImportWatcher, patch
+from placement_audit.compat.patch import patch
 from placement_audit.compat.types import KERAS_PACKAGES, is_stock
 from placement_audit.errors import AuditError
 
@@ -93,7 +93,7 @@ def watching_saves(listener: Callable[[Any, tuple[Any, ...], str], None]) -> con
     """
     from placement_audit.compat import tf_functions
 
-    stack, attached = contextlib.ExitStack(), set[str]()
+    stack = contextlib.ExitStack()
 
     def tell(subject: Any, inputs: tuple[Any, ...], path: object) -> None:
         if isinstance(path, str | os.PathLike) and not _saves_for_own_use():
@@ -104,15 +104,11 @@ def watching_saves(listener: Callable[[Any, tuple[Any, ...], str], None]) -> con
         tell(model, adapter_for(model).guessed_inputs(model), filepath)
         return result
 
-    def attach() -> None:
-        for keras in loaded_kerases():
-            if keras.package not in attached:
-                attached.add(keras.package)
-                for module, name in keras.model_savers():
-                    stack.enter_context(patch(module, name, save))
+    def attach(keras: Keras) -> None:
+        for module, name in keras.model_savers():
+            stack.enter_context(patch(module, name, save))
 
-    attach()
-    stack.enter_context(ImportWatcher(KERAS_PACKAGES, attach))
+    stack.enter_context(for_each_keras(attach))
     stack.enter_context(tf_functions.after_each_export(lambda signature, path: tell(signature, (), path)))
     return stack
 

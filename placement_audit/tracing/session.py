@@ -172,14 +172,16 @@ class Capture:
 
 
 @contextlib.contextmanager
-def capturing(target: Target, roots: Sequence[object], model: Model | None = None) -> Iterator[Capture]:
+def capturing(
+    target: Target, *roots: object, model: Model | None = None, taken: Snapshot | None = None
+) -> Iterator[Capture]:
     """Simulate the target for a trace of what `roots` lead to, and put all of that back afterwards."""
     if not tf.executing_eagerly():
         raise AuditError("An audit needs eager mode: call it outside any graph, and without disable_eager_execution().")
     with (
         as_target(target) as machine,
         functions_traced(),
-        restoring_state(*roots) as snapshot,
+        restoring_state(*roots, taken=taken) as snapshot,
         one_replica(snapshot) as notes,
         _quiet(),
     ):

@@ -10,7 +10,7 @@ import os
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from placement_audit.compat import devices, objects
 from placement_audit.compat.frames import as_audit_error
@@ -33,7 +33,7 @@ from placement_audit.tracing.session import EagerStep, capturing, first_function
 from placement_audit.tracing.specs import Batch
 
 
-def signature_of(subject: object, has_inputs: bool) -> Any:
+def _signature_of(subject: object, has_inputs: bool) -> Any:
     """The function to audit of a loaded SavedModel. Any other subject is returned as it is."""
     signatures = getattr(subject, "signatures", None)
     if not isinstance(signatures, Mapping) or (has_inputs and callable(subject)):
@@ -49,7 +49,7 @@ def signature_of(subject: object, has_inputs: bool) -> Any:
     )
 
 
-def retargeted(trace: Trace) -> Trace:
+def _retargeted(trace: Trace) -> Trace:
     """Undo what `colocate_with` wrote on a machine with no GPU: the full name of the CPU, beside a `_class`."""
     if any(argument.pinned for argument in trace.arguments) or all(a.device == "CPU" for a in trace.arguments):
         return trace
@@ -66,12 +66,6 @@ def retargeted(trace: Trace) -> Trace:
     return dataclasses.replace(trace, functions=functions)
 
 
-# Let an audit for a further target use the last trace, where that target would trace the same.
-#
-# An audit for a target that was already served always traces again: the user may have changed something that no
-# fingerprint sees, such as a patched function.
-
-
 @dataclass
 class _Kept:
     model: weakref.ref[Model]
@@ -83,23 +77,25 @@ class _Kept:
 _last: list[_Kept] = []  # one at most, and only while its model lives
 
 
-def reused_or(trace: Callable[[], Trace], model: Model, request: object, target: Target, has_gpu: bool) -> Trace:
-    """The last trace if it serves, else `trace()`. Call under `as_target`, with all else that matters in `request`."""
-    snapshot = Snapshot()
-    snapshot.add(model)
+def _reused_or(trace: Callable[[Snapshot], Trace], model: Model, request: object, target: Target) -> Trace:
+    """The last trace if a further target would trace the same, else a new one. `request` is all else that matters.
+
+    A target that was already served is traced again: no fingerprint sees a patched function, say.
+    """
+    snapshot = Snapshot(model)
     settings = (
         devices.soft_placement_is_on(),
         devices.scope_device_name(),
         tf.config.optimizer.get_experimental_options(),
     )
-    circumstances = repr((request, settings, has_gpu, os.environ.get(REMAPPER_SWITCH))), snapshot.fingerprint()
+    circumstances = repr((request, settings, os.environ.get(REMAPPER_SWITCH))), snapshot.fingerprint()
     for kept in _last[:]:
         same_request = kept.model() is model and kept.circumstances == circumstances and target not in kept.served
         if same_request and _answers(target, kept.trace) == _answers(kept.served[0], kept.trace):
             kept.served.append(target)
             return kept.trace
     _last.clear()
-    fresh = trace()
+    fresh = trace(snapshot)
     _last.append(_Kept(weakref.ref(model, lambda _: _last.clear()), circumstances, fresh, [target]))
     return fresh
 
@@ -116,9 +112,6 @@ def _answers(target: Target, trace: Trace) -> tuple[object, ...]:
     return machine, target.tensorflow == XLA_ON_EVERY_GPU, on_gpu
 
 
-_STEPS = ("train", "test", "predict")
-
-
 def trace_subject(
     subject: object,
     inputs: tuple[Any, ...],
@@ -128,7 +121,7 @@ def trace_subject(
     target: Target,
     copy_updates: bool,
 ) -> Trace:
-    if step is not None and step not in _STEPS:
+    if step is not None and step not in get_args(Step):
         raise AuditError(f'step must be "train", "test" or "predict", not {step!r}.')
     if batch_size is not None and (
         isinstance(batch_size, bool) or not hasattr(batch_size, "__index__") or batch_size < 1
@@ -142,10 +135,11 @@ def trace_subject(
     if keras is not None and isinstance(subject, keras.Model):
         if kwargs:
             raise AuditError("kwargs is for functions: a model takes x, y and sample_weight, in that order.")
-        return _trace_model(keras, subject, inputs, batch_size and int(batch_size), step, target, copy_updates)
+        step = step or ("train" if keras.is_compiled(subject) else "predict")
+        return _ModelStep(keras, subject, step, target).trace(inputs, batch_size and int(batch_size), copy_updates)
     if step not in (None, "predict"):
         raise AuditError(f'step="{step}" needs a compiled Keras model, and this is a {type(subject).__name__}.')
-    subject = signature_of(subject, bool(inputs or kwargs))
+    subject = _signature_of(subject, bool(inputs or kwargs))
     if isinstance(subject, tf.types.experimental.ConcreteFunction):
         return _describe_concrete(subject, target)
     if inspect.isclass(subject) or not callable(subject):
@@ -155,69 +149,55 @@ def trace_subject(
     return _trace_callable(subject, inputs, kwargs, target)
 
 
-def _trace_model(
-    keras: Keras,
-    model: Model,
-    inputs: tuple[Any, ...],
-    batch_size: int | None,
-    step: Step | None,
-    target: Target,
-    copy_updates: bool,
-) -> Trace:
-    compiled = keras.is_compiled(model)
-    step = step or ("train" if compiled else "predict")
-    if step != "predict" and not compiled:
-        raise AuditError(f'"{model.name}" has no {step} step until it is compiled: compile it, or pass step="predict".')
-    subject = f'{step} step of "{model.name}"'
-    with as_audit_error(f"trace the {subject}"), as_target(target) as machine:
-        if model.run_eagerly or tf.config.functions_run_eagerly():
-            return _trace_eager_step(keras, model, inputs, batch_size, step, subject, target)
-        batch = inferred_batch(keras, model, inputs, batch_size, step)
-        build_if_unbuilt(keras, model, batch.x, training=step == "train")
-        trace = functools.partial(_trace_step, keras, model, step, batch, subject, target, copy_updates)
-        return reused_or(trace, model, (step, batch, copy_updates), target, machine.gpu_visible)
+class _ModelStep:
+    def __init__(self, keras: Keras, model: Model, step: Step, target: Target) -> None:
+        if step != "predict" and not keras.is_compiled(model):
+            raise AuditError(
+                f'"{model.name}" has no {step} step until it is compiled: compile it, or pass step="predict".'
+            )
+        self.keras, self.model, self.step, self.target = keras, model, step, target
+        self.subject = f'{step} step of "{model.name}"'
 
+    def trace(self, inputs: tuple[Any, ...], batch_size: int | None, copy_updates: bool) -> Trace:
+        with as_audit_error(f"trace the {self.subject}"), as_target(self.target) as machine:
+            if self.model.run_eagerly or tf.config.functions_run_eagerly():
+                return self._as_eager(inputs, batch_size)
+            batch = self._built_for(inputs, batch_size)
+            trace = functools.partial(self._trace, batch, copy_updates=copy_updates)
+            return _reused_or(trace, self.model, (self.step, batch, copy_updates, machine.gpu_visible), self.target)
 
-def _trace_step(
-    keras: Keras,
-    model: Model,
-    step: Step,
-    batch: Batch,
-    subject: str,
-    target: Target,
-    copy_updates: bool,
-    eager: bool = False,
-) -> Trace:
-    with capturing(target, [model], model) as capture:
-        if eager:
-            objects.amend_compilation(model, jit_compile=False)
-        call = first_function_call(keras.step_call(model, step, batch))
-        if call is None:
-            raise AuditError(f'The {step} function of "{model.name}" calls no tf.function, so there is no graph.')
-        function, args, kwargs = call
-        args = keras.traced_arguments(args)
-        with updates_copied(capture.origins) if copy_updates else contextlib.nullcontext():
-            concrete = capture.concrete(function, args, kwargs)
-        given = tf.nest.flatten(args)
-        return describe_trace(capture, concrete, subject, step, given, model=model, batch_size=batch.size)
+    def _built_for(self, inputs: tuple[Any, ...], batch_size: int | None) -> Batch:
+        batch = inferred_batch(self.keras, self.model, inputs, batch_size, self.step)
+        build_if_unbuilt(self.keras, self.model, batch.x, training=self.step == "train")
+        return batch
 
+    def _as_eager(self, inputs: tuple[Any, ...], batch_size: int | None) -> Trace:
+        eager = EagerStep()
+        with (
+            functions_traced(),
+            eager.tracing(),
+            patched(self.keras.Model, "run_eagerly", lambda original, model: False),
+        ):
+            batch = self._built_for(inputs, batch_size)
+            trace = self._trace(Batch(batch.first, batch.size), eager=True)  # eager code knows every size
+        return eager.described(trace, functions_run_eagerly=tf.config.functions_run_eagerly())
 
-def _trace_eager_step(
-    keras: Keras,
-    model: Model,
-    inputs: tuple[Any, ...],
-    batch_size: int | None,
-    step: Step,
-    subject: str,
-    target: Target,
-) -> Trace:
-    eager = EagerStep()
-    with functions_traced(), eager.tracing(), patched(keras.Model, "run_eagerly", lambda original, model: False):
-        batch = inferred_batch(keras, model, inputs, batch_size, step)
-        build_if_unbuilt(keras, model, batch.x, training=step == "train")
-        first = Batch(batch.first, batch.size)  # eager code knows every size
-        trace = _trace_step(keras, model, step, first, subject, target, copy_updates=False, eager=True)
-    return eager.described(trace, functions_run_eagerly=tf.config.functions_run_eagerly())
+    def _trace(
+        self, batch: Batch, taken: Snapshot | None = None, *, copy_updates: bool = False, eager: bool = False
+    ) -> Trace:
+        model, step = self.model, self.step
+        with capturing(self.target, model, model=model, taken=taken) as capture:
+            if eager:
+                objects.amend_compilation(model, jit_compile=False)
+            call = first_function_call(self.keras.step_call(model, step, batch))
+            if call is None:
+                raise AuditError(f'The {step} function of "{model.name}" calls no tf.function, so there is no graph.')
+            function, args, kwargs = call
+            args = self.keras.traced_arguments(args)
+            with updates_copied(capture.origins) if copy_updates else contextlib.nullcontext():
+                concrete = capture.concrete(function, args, kwargs)
+            given = tf.nest.flatten(args)
+            return describe_trace(capture, concrete, self.subject, step, given, model=model, batch_size=batch.size)
 
 
 def _trace_callable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target) -> Trace:
@@ -244,7 +224,7 @@ def _trace_function(
 ) -> Trace:
     name = getattr(function, "__name__", None) or getattr(function, "name", None) or type(function).__name__
     subject = f'function "{name}"'
-    with as_audit_error(f"trace {subject}"), capturing(target, [function, args, kwargs]) as capture:
+    with as_audit_error(f"trace {subject}"), capturing(target, function, args, kwargs) as capture:
         if not isinstance(function, Function):
             function = tf.function(_as_function(function) if keras_of(function) else function, autograph=autograph)
         given = tf.nest.flatten(_arguments_in_order(function, name, args, kwargs))
@@ -276,9 +256,9 @@ def _arguments_in_order(function: TfFunction, name: str, args: tuple[Any, ...], 
 
 def _describe_concrete(concrete: ConcreteFunction, target: Target) -> Trace:
     name = getattr(concrete.graph, "name", "function")
-    with as_audit_error(f'read function "{name}"'), capturing(target, []) as capture:
+    with as_audit_error(f'read function "{name}"'), capturing(target) as capture:
         given = tf.nest.flatten(concrete.structured_input_signature)
-        trace = retargeted(describe_trace(capture, concrete, f'function "{name}"', "call", given))
+        trace = _retargeted(describe_trace(capture, concrete, f'function "{name}"', "call", given))
     note = (
         "This function was traced before the audit, so choices that Keras made for that machine stand, such as the "
         "fused RNN op. Pass the model or the tf.function itself to have it traced for the target."
