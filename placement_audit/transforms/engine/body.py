@@ -87,6 +87,7 @@ class Moves(NamedTuple):
     constants: tuple[str, ...] = ()  # that those read
     variables: Mapping[str, Mapping[int, VariableUse]] = {}  # for each moved loop, by input: those that it needs copied
     all_on_cpu: frozenset[str] = frozenset()  # with the ops that were there anyway
+    same_reads: Mapping[str, str] = {}  # for a read of a variable, another that gives its value and is copied anyway
 
 
 class Note(NamedTuple):

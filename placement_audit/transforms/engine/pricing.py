@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from placement_audit.compat import devices
@@ -107,7 +107,8 @@ class PricedFunction:
     def __init__(self, pricing: Pricing, body: Body, turns: int = 0) -> None:
         self._pricing, self._body, self._turns = pricing, body, turns
         self._costs = pricing.target.costs
-        self.nodes, self._results = _live_nodes(pricing.reader.read(body.definition, body.shapes, lambda _: Origin()))
+        function = pricing.reader.read(body.definition, body.shapes, lambda _: Origin())
+        self.nodes, self._results, self._same_reads = _live(function, merge_reads=not turns)
         trace = Trace("", "call", "", {}, (), batch_size=pricing.extent.batch, sequence_length=pricing.extent.length)
         self._sizes = TensorSizes(self.nodes.values(), trace)
         self.folded = {node for name, node in self.nodes.items() if name in body.folded}
@@ -131,11 +132,13 @@ class PricedFunction:
                 moved.update([node] * (node.inputs[0][0] in moved))
         ordered = [node for node in self.nodes.values() if node in moved]
         constants = (producer.name for node in ordered for producer, _ in node.inputs if producer in self.folded)
+        crossing = {source(endpoint)[0].name for node in on_cpu for endpoint in node.inputs}
         return Moves(
             tuple(node.name for node in ordered),
             tuple(dict.fromkeys(constants)),
             {node.name: self._copied_variables(node) or {} for node in ordered if node.op in LOOPS},
             frozenset(node.name for node in on_cpu),
+            {name: first for name, first in self._same_reads.items() if first in crossing},
         )
 
     def is_worth_unrolling(self, names: Iterable[str]) -> bool:
@@ -435,9 +438,16 @@ def _cpu_refuses(node: Node) -> bool:
     return not (images and weights and images[-1] and images[-1] == weights[-2])
 
 
-def _live_nodes(function: Function) -> tuple[dict[str, Node], list[Endpoint]]:
-    """The arguments and what the results and effects need, producers first; and the results."""
+class _Live(NamedTuple):
+    nodes: dict[str, Node]  # the arguments and what the results and effects need, producers first
+    results: list[Endpoint]
+    same_reads: dict[str, str]  # for a read that is left out, the one that stands for it
+
+
+def _live(function: Function, merge_reads: bool) -> _Live:
+    """Reads of one variable that wait for the same ops give one value, which need cross to the CPU only once."""
     made: dict[int, Node] = {}
+    reads: dict[Hashable, Node] = {}
     pending = [*function.control_returns, *(index for _, index, _ in function.returns), *range(function.arity)]
     while pending:
         index = pending.pop()
@@ -449,4 +459,10 @@ def _live_nodes(function: Function) -> tuple[dict[str, Node], list[Endpoint]]:
             continue
         endpoints = [(made[producer], port) for producer, port in inputs]
         made[index] = Node(name, kind, endpoints, (), outputs, device, colocate, origin, Frame(), index)
-    return {node.name: node for node in made.values()}, [(made[index], port) for _, index, port in function.returns]
+        if merge_reads and kind.op == "ReadVariableOp":
+            made[index] = reads.setdefault((inputs, frozenset(controls)), made[index])
+    return _Live(
+        {node.name: node for node in made.values()},
+        [(made[index], port) for _, index, port in function.returns],
+        {function.nodes[index].name: node.name for index, node in made.items() if node.position != index},
+    )

@@ -49,6 +49,7 @@ def move(body: Body) -> None:
         pin(node)
         if node.op in LOOPS or node.op not in NO_LAUNCH:
             body.applied(node)
+    _share_reads(body, moves.same_reads if moves.nodes else {})
     _move_constants(body, moves.nodes, moves.constants)
     _untie(body, {*moves.nodes, *moves.constants})
     for name, variables in moves.variables.items():
@@ -67,6 +68,14 @@ def pin(node: Proto) -> None:
     node.attr.pop("_class", None)
     if node.op in LOOPS:  # or it would be taken apart, and its plumbing placed again
         node.attr["_lower_using_switch_merge"].b = False
+
+
+def _share_reads(body: Body, same_reads: Mapping[str, str]) -> None:
+    """A layer that is applied at every time step reads its weights each time, and each read would be copied."""
+    for name, first in same_reads.items():
+        body.nodes[name].input.append(f"^{first}")  # a write that waits for this read must not overtake the other
+    redirected = {f"{name}:value:0": f"{first}:value:0" for name, first in same_reads.items()}
+    body.redirect(redirected, body.nodes.values() if redirected else ())
 
 
 def _move_constants(body: Body, moved: tuple[str, ...], constants: tuple[str, ...]) -> None:
