@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import io
+import itertools
 import re
 
 import numpy as np
@@ -94,6 +96,51 @@ def check_lists_stay_on_the_cpu_between_a_function_and_its_gradient():
         results, _, _, copies = planned(wrap(make()), tf.constant(SERIES))
         assert copies < len(SERIES), copies
         assert_as_on_cpu(results, make, SERIES)
+
+
+def check_a_list_is_not_copied_to_the_gpu_to_be_asked_its_length():
+    def make(nest):
+        kernel = tf.Variable(KERNEL)
+        # With no initial state, the gradient of the first element is put into a list of the same length.
+        return with_gradient(nest(lambda x: tf.scan(lambda state, each: tf.tanh(each + state), x @ kernel)), kernel)
+
+    for outer, inner in itertools.product((lambda step: step, traced), repeat=2):
+        if traced in (outer, inner):
+            results, _, _, copies = planned(outer(make(inner)), tf.constant(SERIES))
+            assert copies < len(SERIES), copies
+            assert_as_on_cpu(results, functools.partial(make, inner), tf.constant(SERIES))
+
+
+def check_a_variable_that_is_read_at_every_step_crosses_once_for_each_value():
+    def make():
+        kernel = tf.Variable(KERNEL)
+
+        def twice(series):
+            first = [tiny_chain(step @ kernel) for step in tf.unstack(series[:10])]
+            kernel.assign(-kernel)
+            return tf.stack([*first, *(tf.tanh(step @ kernel) for step in tf.unstack(series))])
+
+        return traced(twice)
+
+    results, handle, launches, copies = planned(make(), SERIES)
+    assert moved(handle)["MatMul"] == 40 and launches < 5 and copies < 8, (handle, launches, copies)
+    assert_as_on_cpu(results, make, SERIES)
+
+
+def check_a_loop_of_a_model_moves_although_it_keeps_statistics():
+    def make():
+        kernel, mean = tf.Variable(KERNEL), tf.Variable(tf.zeros(8))
+
+        def cell(state, given):
+            mean.assign(0.9 * mean + 0.1 * tf.reduce_mean(given, 0))
+            return tf.tanh(given + state @ kernel)
+
+        step = with_gradient(lambda series: tf.scan(cell, series, series[0], parallel_iterations=1), kernel)
+        return traced(lambda series: (step(series), mean + 0))
+
+    results, handle, _, copies = planned(make(), SERIES)
+    assert moved(handle)["While"] == 2 and copies < len(SERIES), (handle, copies)
+    assert_as_on_cpu(results, make, SERIES)
 
 
 def check_a_loop_that_gathers_from_a_table_moves_with_its_gradient():

@@ -13,7 +13,15 @@ from placement_audit.compat.types import Proto
 from placement_audit.graph.cost import seconds_of, work_of
 from placement_audit.graph.devices import parse_device
 from placement_audit.graph.node import Endpoint, Frame, Node, shape_of
-from placement_audit.graph.op_facts import CALLS, CONDITIONALS, LOOPS, NO_LAUNCH, SHAPE_READERS, is_input_pipeline
+from placement_audit.graph.op_facts import (
+    CALLS,
+    CONDITIONALS,
+    LOOPS,
+    NO_LAUNCH,
+    SHAPE_QUERIES,
+    SHAPE_READERS,
+    is_input_pipeline,
+)
 from placement_audit.graph.sizes import TensorSizes
 from placement_audit.graph.trace import Function, OpSpec, Origin, Trace, device_name
 from placement_audit.targets import Kernel
@@ -88,8 +96,10 @@ class Pricing:
             self._summaries[function, turns] = PricedFunction(self, self.tree.traced(function), turns).summary()
         return self._summaries[function, turns]
 
-    def runs_steps(self, functions: Iterable[str]) -> bool:
+    def runs_steps(self, functions: Sequence[str]) -> bool:
         """Whether a loop of these takes batches or writes weights. Each turn of such a loop is planned as a step."""
+        if any("TensorListPushBack" in self.tree.traced(function).by_op for function in functions):
+            return False  # it keeps its turns for a gradient, so it is part of a model, and writes only statistics
         return any(
             any("int" not in attrs_of(node)["dtype"] for node in body.of_type(*_WRITES))
             or any("Iterator" in op or op.startswith("ResourceApply") for op in body.by_op)
@@ -204,7 +214,7 @@ class PricedFunction:
 
     def _is_on_host(self, node: Node) -> bool:
         kernel = self._pricing.kernel(node.kind)
-        if kernel is None or node.op in SHAPE_READERS:
+        if kernel is None or node.op in SHAPE_QUERIES:  # their answer is in host memory, but their input is not
             return kernel is None
         return bool(node.outputs) and all(_host_ports(node.kind, kernel)[1])
 
@@ -344,9 +354,9 @@ class PricedFunction:
         return [CPU] if is_index else [node.name]
 
     def _beyond(self, endpoint: Endpoint) -> list[str]:
-        """Where another function has the tensor. A list that passes between two goes where their loops go."""
+        """Where another function has the tensor. Only the CPU reads a list, so one that is handed on is there."""
         dtype = _dtype(endpoint)
-        return [CPU] if dtype in ("int32", "string") else [] if dtype == "variant" and not self._turns else [GPU]
+        return [CPU] if dtype in ("int32", "string") or (dtype == "variant" and not self._turns) else [GPU]
 
     def _crossing(self, node: Node, port: int) -> Price:
         if node.outputs[port].dtype == "variant" and not (is_input_pipeline(node.op) or "Optional" in node.op):

@@ -253,7 +253,7 @@ class _Rewriter:
 
     def _estimate_of(self, body: Body, node: Proto, calls: Sequence[Call]) -> Estimate:
         """What the node's functions add. A loop over a sequence is in its own function's plan, with all its turns."""
-        if node.op in LOOPS and not self._pricing.runs_steps(call.function for call in calls):
+        if node.op in LOOPS and not self._pricing.runs_steps([call.function for call in calls]):
             return Estimate()
         estimates = [self.estimates.get(call, Estimate()) for call in calls]
         if node.op in CONDITIONALS:  # beside a fused RNN kernel, Keras 2 has a loop for masks that the kernel refuses

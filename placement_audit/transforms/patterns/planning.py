@@ -56,7 +56,11 @@ def move(body: Body) -> None:
         _copy_variables(body, body.nodes[name], variables)
     for reference in body.definition.ret.values():
         node = body.producer(reference)
-        if node is not None and PLANNED in node.attr and body.dtype(reference) == "variant":
+        if (
+            node is not None
+            and (PLANNED in node.attr or node.name in moves.all_on_cpu)
+            and body.dtype(reference) == "variant"
+        ):
             # TensorFlow returns a list on the GPU, unless what makes it is colocated with something.
             node.attr["_class"].list.s[:] = [f"loc:@{node.name}".encode()]
     body.refresh()
