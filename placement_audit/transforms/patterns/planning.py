@@ -44,12 +44,14 @@ def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
 )
 def move(body: Body) -> None:
     moves = body.moves
+    if not moves.nodes:
+        return
     for name in moves.nodes:
         node = body.nodes[name]
         pin(node)
         if node.op in LOOPS or node.op not in NO_LAUNCH:
             body.applied(node)
-    _share_reads(body, moves.same_reads if moves.nodes else {})
+    _share_reads(body, moves.same_reads)
     _move_constants(body, moves.nodes, moves.constants)
     _untie(body, {*moves.nodes, *moves.constants})
     for name, variables in moves.variables.items():
@@ -62,6 +64,7 @@ def move(body: Body) -> None:
             and body.dtype(reference) == "variant"
         ):
             # TensorFlow returns a list on the GPU, unless what makes it is colocated with something.
+            pin(node)
             node.attr["_class"].list.s[:] = [f"loc:@{node.name}".encode()]
     body.refresh()
 
