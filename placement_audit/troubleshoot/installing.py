@@ -113,9 +113,13 @@ def unavailable(need: Need, mac: MacSetup) -> Finding | None:
     if not (fitting := [(each, python) for each, python in for_python if each.installs_on(python, mac.macos)]):
         note = f"it needs macOS {min(each.macos for each, _ in for_python)} or later"
         return incompatible("old-macos", f"{need} does not run on macOS {mac.macos}", [note])
-    release, python = fitting[0]
-    for required in [] if mac.solve(Request((need,))) else release.needs(python):
-        if required.name != need.name and (finding := unavailable(required, mac)):
+    return None if mac.solve(Request((need,))) else _lacking(*fitting[0], mac)
+
+
+def _lacking(release: Published, python: str, mac: MacSetup) -> Finding | None:
+    """The reason among what a release requires."""
+    for required in release.needs(python):
+        if required.name != release.name and (finding := unavailable(required, mac)):
             return replace(finding, notes=(f"{release} requires it", *finding.notes))
     return None
 
@@ -127,7 +131,9 @@ def note_on_pythons(found: Sequence[Published]) -> str:
 
 def _versions(found: Sequence[Published]) -> str:
     versions = [each.version for each in reversed(found) if each.arm64 and not each.is_yanked]
-    return f"{versions[0]} to {versions[-1]}" if len(versions) > 20 else ", ".join(versions) or "none"
+    if len(versions) > 20:
+        return f"{versions[0]} to {versions[-1]}"
+    return ", ".join(versions) or "none"
 
 
 class _Install(NamedTuple):

@@ -56,11 +56,8 @@ def _over_pythons(declared: resolution.Declared) -> Report:
 def _obstacles(setup: Setup) -> tuple[bool, bool, int]:
     python, request = releases.minor(setup.python or ""), setup.refused
     alone = [replace(request, needs=(need,)) for need in request.needs] if request else []
-    return (
-        python not in releases.WHEEL_PYTHONS,
-        bool(request),
-        sum(wheels.solve(each, python) is None for each in alone),
-    )
+    unavailable = sum(wheels.solve(each, python) is None for each in alone)
+    return python not in releases.WHEEL_PYTHONS, request is not None, unavailable
 
 
 def _over_installers(setup: Setup) -> Report:

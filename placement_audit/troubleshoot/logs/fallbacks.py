@@ -14,7 +14,6 @@ from placement_audit.support import phrases
 from placement_audit.support.iterables import grouped
 from placement_audit.targets.defects.fixes import ACTIVATIONS, BIAS_ADDS, CONTRACTIONS
 from placement_audit.targets.defects.graph_pass import LOST_RELU
-from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
 from placement_audit.troubleshoot.logs import guess_roles, messages
 from placement_audit.troubleshoot.logs.loss_curve import CHECK
 from placement_audit.troubleshoot.logs.placement_log import MAX_NODES, Executed, Placement, PlacementLog, is_function
@@ -55,7 +54,7 @@ def _wrong_numbers(ops: Sequence[PlacedOp], platform: Platform) -> Iterator[Find
     def scopes_with(op_types: Container[str]) -> set[str]:
         return {messages.scope_of(op.name) for op in ops if op.op in op_types and op.device != "CPU"} - {""}
 
-    recurrent = scopes_with(IGNORED_MASK.ops)
+    recurrent = scopes_with({"CudnnRNNV3"})
     if any(op.op == "Sum" and messages.scope_of(op.name) in recurrent for op in ops):  # Keras sums a mask for lengths
         yield "A Mac's GPU ignores the mask that an LSTM or GRU has here, unless `enable_rewrites()` was on."
     dense = scopes_with(CONTRACTIONS.keys() - {"Conv2D"}) & scopes_with(BIAS_ADDS)

@@ -169,5 +169,6 @@ def test_a_masked_recurrent_layer_on_metal_is_not_clean():
     kernel, lengths = "net/gru/CudnnRNNV3 CudnnRNNV3", "net/gru/Sum Sum CPU"
     report = diagnose(texts.STARTUP + step(lengths, kernel))
     assert (report.verdict, "ignores the mask" in report.unchecked[0]) == ("unknown", True)
-    assert diagnose(texts.STARTUP + step(kernel, "Sum Sum")).verdict == "clean"
+    backward = "gradient_tape/net/gru/Backprop CudnnRNNBackpropV3", "gradient_tape/net/gru/Sum Sum"
+    assert diagnose(texts.STARTUP + step(kernel, "Sum Sum", *backward)).verdict == "clean"
     assert diagnose("NVIDIA T4\n" + step(lengths, kernel)).verdict == "clean"
