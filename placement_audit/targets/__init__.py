@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from placement_audit.errors import AuditError
+from placement_audit.support.iterables import unique
 from placement_audit.targets import builtin, live, releases, snapshots
 from placement_audit.targets.kernels import Kernel
 from placement_audit.targets.table import KernelTable
@@ -106,4 +107,4 @@ def _noting_other_release(target: Target) -> Target:
         f"TensorFlow {running} runs here and the target has the kernels of {target.tensorflow}, "
         "which may trace the same model to other ops."
     )
-    return dataclasses.replace(target, caveats=(*target.caveats, caveat))
+    return dataclasses.replace(target, caveats=unique([*target.caveats, caveat]))
