@@ -16,7 +16,10 @@ from typing import Any
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.targets.defects.reported import MAX_PADDED_RANK
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.registry import FLOATS
+from placement_audit.transforms.registry import FLOATS, op_rewrite
+
+# For an op that would crash. Its replacement is traced once, whatever the shapes.
+crash_rewrite = functools.partial(op_rewrite, fixes="crash", dtypes=("float32",), uses_shapes=False)
 
 
 def arguments_of(op: Op, tensors: Sequence[Tensor]) -> dict[str, Any]:

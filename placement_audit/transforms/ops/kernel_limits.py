@@ -7,7 +7,7 @@ from typing import Any
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw, random_case
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import arguments_of, elements_of, pad, run
+from placement_audit.transforms.ops.building_blocks import arguments_of, crash_rewrite, elements_of, pad, run
 from placement_audit.transforms.registry import op_rewrite
 
 
@@ -20,15 +20,12 @@ def _normalization_case(draw: Draw) -> Case:
     return Case(inputs, {"data_format": layout, "is_training": draw.flag()}, compared=3)
 
 
-@op_rewrite(
+@crash_rewrite(
     "FusedBatchNormV3",
     "FusedBatchNormGradV3",
     title="normalize a 5-D tensor as a 4-D one",
     cases=_normalization_case,
-    fixes="crash",
     defects=("batchnorm-rank-5",),
-    dtypes=("float32",),
-    uses_shapes=False,
 )
 def normalize(op: Op, *tensors: Tensor) -> list[Tensor]:
     """The statistics are over all axes but the channels', so depth and height can be one axis."""
@@ -53,15 +50,12 @@ def _check_pooling(op: Op) -> None:
         raise Refusal("the CPU refuses this window too")
 
 
-@op_rewrite(
+@crash_rewrite(
     "MaxPool",
     title="pool across channels with Reshape and Max",
     cases=_pooling_case,
     check=_check_pooling,
-    fixes="crash",
     defects=("pooling-across-channels",),
-    dtypes=("float32",),
-    uses_shapes=False,
 )
 def pool_channels(op: Op, x: Tensor) -> Tensor:
     window, shape = op.attrs["ksize"][3], tf.shape(x)
@@ -87,14 +81,12 @@ def pad_in_four_dimensions(op: Op, x: Tensor, paddings: Tensor, value: Tensor = 
 
 # A mirrored axis cannot take in others, and Metal's gradient is also reported wrong where a merged one is long.
 @op_rewrite("MirrorPad", "MirrorPadGrad", title="mirror a large 5-D tensor on the CPU", uses_shapes=False, **_PADDING)
-@op_rewrite(
+@crash_rewrite(
     "StatelessRandomUniformIntV2",
     title="draw stateless random integers on the CPU",
     cases=random_case,
-    fixes="crash",
     defects=("stateless-integers",),
     dtypes=("int32",),
-    uses_shapes=False,
 )
 def on_cpu(op: Op, *tensors: Tensor) -> Tensor:
     with tf.device("CPU"):
@@ -120,14 +112,11 @@ def _dense_ctc(inputs: Tensor, labels_indices: Any, labels_values: Tensor, seque
     return [loss, tape.gradient(loss, inputs)]
 
 
-@op_rewrite(
+@crash_rewrite(
     "CTCLossV2",
     title="compute the CTC loss of sparse labels with the CPU's kernel, in place of cuDNN's",
     cases=_ctc_case,
-    fixes="crash",
     reference=_dense_ctc,
-    dtypes=("float32",),
-    uses_shapes=False,
 )
 def ctc_loss(op: Op, logits: Tensor, indices: Tensor, labels: Tensor, lengths: Tensor) -> list[Tensor]:
     """The blank is the first class for cuDNN, and the last for the CPU."""

@@ -13,7 +13,7 @@ from typing import Any
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import arguments_of, run
+from placement_audit.transforms.ops.building_blocks import arguments_of, crash_rewrite, run
 from placement_audit.transforms.registry import op_rewrite
 
 _Values = SimpleNamespace  # an op's inputs and attrs by name, with each variable's value in place of its handle
@@ -200,11 +200,8 @@ for _name in _RULES:
         uses_shapes=False,
     )(_dense)
 
-op_rewrite(
+crash_rewrite(
     *(f"ResourceSparseApply{name}" for name in _RULES if name not in _WITHOUT_SPARSE_OP),
     title="gather the rows, update them and scatter them back",
     cases=_case,
-    fixes="crash",
-    dtypes=("float32",),
-    uses_shapes=False,
 )(_sparse)

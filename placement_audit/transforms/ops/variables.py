@@ -8,7 +8,7 @@ from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.compat.types import DType
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import run, widen, within
+from placement_audit.transforms.ops.building_blocks import crash_rewrite, run, widen, within
 from placement_audit.transforms.registry import function_rewrite, op_rewrite
 
 if TYPE_CHECKING:
@@ -29,15 +29,12 @@ def _gather_case(draw: Draw) -> Case:
     return Case({"resource": table, "indices": indices}, {"dtype": draw.dtype, "batch_dims": 1}, fed=("indices",))
 
 
-@op_rewrite(
+@crash_rewrite(
     "ResourceGather",
     "ResourceGatherNd",
     title="read the variable, and gather from its value",
     cases=_gather_case,
-    fixes="crash",
     defects=("gather-batch-dims",),
-    dtypes=("float32",),
-    uses_shapes=False,
 )
 def gather(op: Op, resource: Tensor, indices: Tensor) -> Tensor:
     given = {"params": _read(resource, op.attrs["dtype"]), "indices": indices}
@@ -54,13 +51,11 @@ def _scatter_case(draw: Draw) -> Case:
     return Case({**inputs, "updates": draw.floats((count, 3))}, fed=("indices",))
 
 
-@op_rewrite(
+@crash_rewrite(
     *(f"ResourceScatter{form}{kind}" for form in ("", "Nd") for kind in ("Update", "Add", "Sub")),
     title="read the variable, scatter into its value, and assign it",
     cases=_scatter_case,
-    fixes="crash",
     dtypes=("float16",),
-    uses_shapes=False,
 )
 def scatter(op: Op, resource: Tensor, indices: Tensor, updates: Tensor) -> None:
     value = _read(resource, updates.dtype)
@@ -82,13 +77,10 @@ def _slice_case(draw: Draw) -> Case:
     return Case({**inputs, "value": value}, {"shrink_axis_mask": 2}, fed=("begin",))
 
 
-@op_rewrite(
+@crash_rewrite(
     "ResourceStridedSliceAssign",
     title="read the variable, select between it and the padded slice, and assign it",
     cases=_slice_case,
-    fixes="crash",
-    dtypes=("float32",),
-    uses_shapes=False,
 )
 def assign_slice(op: Op, ref: Tensor, begin: Tensor, end: Tensor, strides: Tensor, value: Tensor) -> None:
     old = _read(ref, value.dtype)
