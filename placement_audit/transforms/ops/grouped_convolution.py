@@ -69,10 +69,8 @@ def _as_depthwise(op: Op, given: dict[str, Any], strides: list[int]) -> Tensor:
     op_type, shape = op.type.replace("Conv2D", "DepthwiseConv2dNative"), [*kernel[:2], groups, kernel[3] // groups]
     if "filter" in given:
         return run(op_type, given, strides=strides, filter=tf.reshape(given["filter"], shape))
-    total, gradient = (
-        tf.reshape(run(op_type, given, strides=strides, filter_sizes=shape), kernel),
-        given["out_backprop"],
-    )
+    gradient = given["out_backprop"]
+    total = tf.reshape(run(op_type, given, strides=strides, filter_sizes=shape), kernel)
     # For an empty batch, that kernel leaves its result unwritten.
     return total if gradient.shape.num_elements() else where(tf.size(gradient) > 0, total, 0.0)
 
