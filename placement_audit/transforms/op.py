@@ -36,6 +36,9 @@ class Op:
     outputs: tuple[Operand, ...]
     target: Target
 
+    def __hash__(self) -> int:
+        return hash((self.type, *self.attrs.values(), *self.inputs.values(), self.outputs))
+
     @property
     def dtype(self) -> str:
         """The attr `T`, or else the dtype of the first output."""

@@ -38,11 +38,17 @@ _MAX_DEPTH = 100  # of the search for a constant, which is recursive
 _MAX_FOLDED_BYTES = 100 * 1024  # Grappler's limit
 
 Shapes = Sequence[Shape] | None  # of a node's outputs
+Build = Callable[..., Any]  # a formula in TensorFlow's ops: `build(*tensors, *parameters)`
 
 
 def node_name(reference: str) -> str:
     """The node or argument behind a tensor or a control edge."""
     return reference.lstrip("^").partition(":")[0]
+
+
+def check_dtypes(node: Proto, new: Iterable[str], old: Iterable[str]) -> None:
+    if (dtypes := list(new)) != list(old):
+        raise ValueError(f"the replacement of {node.op} returns {dtypes}")
 
 
 def _prune(definition: Proto, nodes: Mapping[str, Any], removed: set[str], candidates: list[str]) -> None:
@@ -96,12 +102,9 @@ class Note(NamedTuple):
     reason: str | None = None  # of a refusal
 
 
-class Formula(NamedTuple):
-    """`build(*tensors, *parameters)`, on tensors of a function."""
-
-    build: Callable[..., Any]
-    inputs: Sequence[str]
-    parameters: tuple[Hashable, ...]
+class Spliced(NamedTuple):
+    outputs: list[str]
+    effects: list[str]  # the nodes that must have run when the replaced one would have
 
 
 class NodeReplacer(Protocol):
@@ -109,9 +112,9 @@ class NodeReplacer(Protocol):
 
     def has_kernel(self, node: Proto) -> bool: ...
 
-    def splice(self, body: Body, node: Proto, formula: Formula) -> None: ...
-
-    def insert(self, body: Body, beside: Proto, formula: Formula) -> list[str]: ...
+    def insert(
+        self, body: Body, beside: Proto, build: Build, inputs: Sequence[str], *parameters: Hashable
+    ) -> Spliced: ...
 
 
 class CallTree:
@@ -221,6 +224,9 @@ class Body:
                 readers[reference.partition(":")[0]].append(node)
         return readers
 
+    def results(self) -> list[str]:
+        return [self.definition.ret[output.name] for output in self.definition.signature.output_arg]
+
     def is_returned(self, node: Proto) -> bool:
         return any(reference.partition(":")[0] == node.name for reference in self.definition.ret.values())
 
@@ -282,7 +288,7 @@ class Body:
             return constants.as_value(tf.make_ndarray(tensor)) if small else None
         if node.op in CALLS:
             callee = self.callee(node.attr["f"].func.name)
-            return callee.value(callee.definition.ret[callee.definition.signature.output_arg[port].name], depth)
+            return callee.value(callee.results()[port], depth)
         if node.op not in constants.FOLDED:
             return None
         if node.op in SHAPE_READERS:
@@ -351,32 +357,32 @@ class Body:
         self.sources[node.name] = self.sources.get(source[1], source) if source[0] == self.call.function else source
         self._shapes[node.name] = shapes if callable(shapes) else lambda: shapes
 
-    def new_node(self, op_type: str, beside: Any, inputs: Sequence[str], **dtypes: str) -> Any:
+    def new_node(self, op_type: str, beside: Any, inputs: Sequence[str], shapes: Shapes = None, **dtypes: str) -> Any:
         """Add a node with a name of its own, the device and source of `beside`, and these type attrs."""
         node = NodeDef(name=self.unused_name(f"{beside.name}/{op_type}"), op=op_type, input=inputs)
         node.device = beside.device
         for name, dtype in dtypes.items():
             node.attr[name].type = tf.as_dtype(dtype).as_datatype_enum
-        return self.add(node, (self.call.function, beside.name))
+        return self.add(node, (self.call.function, beside.name), shapes)
 
     def unused_name(self, name: str) -> str:
         while name in self.nodes or name in self.arguments:
             name += "_"
         return name
 
-    def replace(self, node: Proto, build: Callable[..., Any], inputs: Sequence[str], *parameters: Hashable) -> None:
+    def replace(self, node: Proto, build: Build, inputs: Sequence[str], *parameters: Hashable) -> None:
         """Compute the node's outputs as `build(*tensors, *parameters)`, from any tensors of this function.
 
         `build` is treated as the replacement of a single op is, and may raise `Refusal`. It is traced once for each
         distinct set of shapes and parameters, so it should be a plain function, not a closure.
         """
-        self.tree.replacer.splice(self, node, Formula(build, inputs, parameters))
+        outputs, effects = self.tree.replacer.insert(self, node, build, inputs, *parameters)
+        check_dtypes(node, map(self.dtype, outputs), map(self.dtype, self.outputs(node)))
+        self.remove(node, outputs, effects)
 
-    def compute(
-        self, build: Callable[..., Any], beside: Proto, inputs: Sequence[str], *parameters: Hashable
-    ) -> list[str]:
+    def compute(self, build: Build, beside: Proto, inputs: Sequence[str], *parameters: Hashable) -> list[str]:
         """Like `replace`, for new tensors. Their nodes get the device and source of `beside`, which stays."""
-        return self.tree.replacer.insert(self, beside, Formula(build, inputs, parameters))
+        return self.tree.replacer.insert(self, beside, build, inputs, *parameters).outputs
 
     def remove(self, node: Proto, outputs: Sequence[str] = (), effects: Sequence[str] = ()) -> None:
         """At the next `commit`, drop the node and whatever only it needed. Its readers get `outputs` instead.

@@ -1,18 +1,22 @@
-"""Decide whether a node needs replacing: the target cannot run it, runs it on the CPU, or runs it wrongly."""
+"""What each device makes of a node. One needs replacing if the GPU cannot run it, or runs it wrongly."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from placement_audit.compat.graphs import attrs_of, op_def
+from placement_audit.compat import devices
+from placement_audit.compat.graphs import argument_dtypes, attrs_of, op_def
 from placement_audit.compat.types import Proto
+from placement_audit.graph.node import Node, shape_of
 from placement_audit.graph.op_facts import SHAPE_QUERIES, needs_xla
 from placement_audit.graph.sizes import is_real_or_complex
+from placement_audit.graph.trace import OpSpec
 from placement_audit.targets import Kernel, Target
 from placement_audit.targets.defects import Defect, OpCall, defects_of
+from placement_audit.targets.kernels import to_kernel
 from placement_audit.transforms.engine.body import Body
 from placement_audit.transforms.engine.constants import MAX_ELEMENTS
 from placement_audit.transforms.op import Operand
@@ -96,3 +100,45 @@ def _sole_number(value: object) -> Any:
         return value
     numbers = set(map(_sole_number, value))
     return numbers.pop() if len(numbers) == 1 else None
+
+
+def can_run_on_cpu(body: Body, node: Proto) -> bool:
+    return "resource" not in map(body.dtype, body.inputs(node)) and has_cpu_kernel(node.op, attrs_of(node))
+
+
+@functools.lru_cache(maxsize=4096)
+def host_ports(kind: OpSpec, kernel: Kernel) -> tuple[Sequence[bool], Sequence[bool]]:
+    """For each input, and then each output, whether the GPU's kernel keeps it in host memory."""
+
+    def ports(arguments: Sequence[object]) -> list[bool]:
+        return [
+            name in kernel.host_memory for name, group in argument_dtypes(arguments, kind.attrs).items() for _ in group
+        ]
+
+    signature = op_def(kind.op)
+    return ports(signature.input_arg), ports(signature.output_arg)
+
+
+@functools.cache
+def _cpu_kernels(op_type: str) -> list[Proto]:
+    return [
+        each for each in devices.kernels_for_op(op_type) if each.device_type in ("CPU", "DEFAULT") and not each.label
+    ]
+
+
+def has_cpu_kernel(op_type: str, attrs: Mapping[str, object]) -> bool:
+    return "_kernel" not in attrs and any(to_kernel(kernel).matches(attrs) for kernel in _cpu_kernels(op_type))
+
+
+def cpu_refuses(node: Node) -> bool:
+    """Whether it has what only a GPU's kernel takes: channels first, dilations, groups or explicit padding."""
+    attrs = node.kind.attrs
+    if attrs.get("data_format", "").startswith("NC") or set(attrs.get("dilations", ())) - {1}:
+        return True
+    if node.op == "MaxPoolGrad":
+        return bool(attrs["padding"] == "EXPLICIT")
+    if not node.op.startswith(("Conv2D", "Conv3D")):
+        return False
+    images = shape_of((node, 0) if "BackpropInput" in node.op else node.inputs[0])
+    weights = shape_of((node, 0) if "BackpropFilter" in node.op else node.inputs[1])
+    return not (images and weights and images[-1] and images[-1] == weights[-2])

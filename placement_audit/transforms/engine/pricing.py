@@ -7,9 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from placement_audit.compat import devices
-from placement_audit.compat.graphs import argument_dtypes, attrs_of, op_def
-from placement_audit.compat.types import Proto
+from placement_audit.compat.graphs import attrs_of
 from placement_audit.graph.cost import seconds_of, work_of
 from placement_audit.graph.devices import parse_device
 from placement_audit.graph.node import Endpoint, Frame, Node, shape_of
@@ -23,11 +21,10 @@ from placement_audit.graph.op_facts import (
     is_input_pipeline,
 )
 from placement_audit.graph.sizes import TensorSizes
-from placement_audit.graph.trace import Function, OpSpec, Origin, Trace, device_name
-from placement_audit.targets import Kernel
-from placement_audit.targets.kernels import to_kernel
+from placement_audit.graph.trace import Function, Origin, Trace, device_name
 from placement_audit.tracing.function_defs import FunctionReader
 from placement_audit.transforms.engine.body import Body, Call, CallTree, Moves, VariableUse
+from placement_audit.transforms.engine.need import cpu_refuses, has_cpu_kernel, host_ports
 from placement_audit.transforms.fusions import launches_saved
 from placement_audit.transforms.planner import (
     CPU,
@@ -86,7 +83,7 @@ class Pricing:
         self.kept = kept
         self.reader = FunctionReader(tree.library)
         self.kernel = functools.cache(lambda kind: self.target.kernels.find(kind.op, "GPU", kind.attrs))
-        self.has_cpu_kernel = functools.cache(lambda kind: _has_cpu_kernel(kind.op, kind.attrs))
+        self.has_cpu_kernel = functools.cache(lambda kind: has_cpu_kernel(kind.op, kind.attrs))
         self.launches = functools.cache(self._launches)
         self._summaries: dict[tuple[str, int], Summary] = {}
 
@@ -216,12 +213,12 @@ class PricedFunction:
         kernel = self._pricing.kernel(node.kind)
         if kernel is None or node.op in SHAPE_QUERIES:  # their answer is in host memory, but their input is not
             return kernel is None
-        return bool(node.outputs) and all(_host_ports(node.kind, kernel)[1])
+        return bool(node.outputs) and all(host_ports(node.kind, kernel)[1])
 
     def _may_run_on_cpu(self, node: Node) -> bool:
         if is_held_on_gpu(node.requested, self._body.call) or node.op in self._pricing.kept:
             return False
-        return node in self.called or (self._pricing.has_cpu_kernel(node.kind) and not _cpu_refuses(node))
+        return node in self.called or (self._pricing.has_cpu_kernel(node.kind) and not cpu_refuses(node))
 
     def _replaced(self, node: Node, on_gpu: Price) -> Price | None:
         """The op's own work, and one more pass over its tensors for each further launch."""
@@ -348,7 +345,7 @@ class PricedFunction:
             is_own = node.op in LOOPS or self._options[node].on_gpu is None
             return [node.name] if is_own and _dtype(endpoint) != "int32" else self._beyond(endpoint)
         kernel = self._pricing.kernel(node.kind)
-        if kernel and self._options[node].on_gpu and _host_ports(node.kind, kernel)[is_output][port]:
+        if kernel and self._options[node].on_gpu and host_ports(node.kind, kernel)[is_output][port]:
             return [CPU]
         is_index = _dtype(endpoint) == "int32" and not is_output and self._options[node].replaced is not None
         return [CPU] if is_index else [node.name]
@@ -371,10 +368,6 @@ def is_held_on_gpu(requested: str, call: Call) -> bool:
     """Whether the user's scope asks for the GPU. A device's full name is what Keras takes from a variable."""
     device = parse_device(requested).type
     return call.on_gpu if device is None else device == "GPU" and requested != device_name("GPU")
-
-
-def can_run_on_cpu(body: Body, node: Proto) -> bool:
-    return "resource" not in map(body.dtype, body.inputs(node)) and _has_cpu_kernel(node.op, attrs_of(node))
 
 
 def follows_its_input(node: Node) -> bool:
@@ -408,44 +401,6 @@ def _joined(one: VariableUse | None, other: VariableUse | None) -> VariableUse |
             one.is_written or other.is_written,
         )
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def _host_ports(kind: OpSpec, kernel: Kernel) -> tuple[Sequence[bool], Sequence[bool]]:
-    """For each input, and then each output, whether the GPU's kernel keeps it in host memory."""
-
-    def ports(arguments: Sequence[object]) -> list[bool]:
-        return [
-            name in kernel.host_memory for name, group in argument_dtypes(arguments, kind.attrs).items() for _ in group
-        ]
-
-    signature = op_def(kind.op)
-    return ports(signature.input_arg), ports(signature.output_arg)
-
-
-@functools.cache
-def _cpu_kernels(op_type: str) -> list[Proto]:
-    return [
-        each for each in devices.kernels_for_op(op_type) if each.device_type in ("CPU", "DEFAULT") and not each.label
-    ]
-
-
-def _has_cpu_kernel(op_type: str, attrs: Mapping[str, object]) -> bool:
-    return "_kernel" not in attrs and any(to_kernel(kernel).matches(attrs) for kernel in _cpu_kernels(op_type))
-
-
-def _cpu_refuses(node: Node) -> bool:
-    """Whether it has what only a GPU's kernel takes: channels first, dilations, groups or explicit padding."""
-    attrs = node.kind.attrs
-    if attrs.get("data_format", "").startswith("NC") or set(attrs.get("dilations", ())) - {1}:
-        return True
-    if node.op == "MaxPoolGrad":
-        return bool(attrs["padding"] == "EXPLICIT")
-    if not node.op.startswith(("Conv2D", "Conv3D")):
-        return False
-    images = shape_of((node, 0) if "BackpropInput" in node.op else node.inputs[0])
-    weights = shape_of((node, 0) if "BackpropFilter" in node.op else node.inputs[1])
-    return not (images and weights and images[-1] and images[-1] == weights[-2])
 
 
 class _Live(NamedTuple):

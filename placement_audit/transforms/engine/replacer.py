@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from placement_audit import errors
 from placement_audit.compat.graphs import attrs_of, op_def
@@ -16,10 +15,9 @@ from placement_audit.compat.types import Proto
 from placement_audit.targets import Target
 from placement_audit.transforms import registry
 from placement_audit.transforms.engine import templates
-from placement_audit.transforms.engine.body import Body, Call, CallTree, Formula, Note, Shapes
+from placement_audit.transforms.engine.body import Body, Build, Call, CallTree, Note, Shapes, Spliced, check_dtypes
 from placement_audit.transforms.engine.need import Needs, handles_data
-from placement_audit.transforms.engine.templates import apply, as_seen_by_replacement
-from placement_audit.transforms.op import Op, Operand, Refusal
+from placement_audit.transforms.op import Operand, Refusal
 from placement_audit.transforms.registry import OpRewrite, Transform
 
 LOCK = threading.RLock()  # held while a function is rewritten
@@ -43,17 +41,27 @@ class Replacer:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.needs = Needs(target)
-        self.running: list[tuple[Transform, str, str]] = []  # the rewrites in progress, each with its op and dtype
-        self._templates: OrderedDict[Hashable, Body | str] = OrderedDict()
+        self._running: list[tuple[Transform, str, str]] = []  # the rewrites in progress, each with its op and dtype
+        self._traced = functools.lru_cache(_MAX_TEMPLATES)(self._template_or_refusal)
 
     def has_kernel(self, node: Proto) -> bool:
         return self.needs.kernel(node) is not None
+
+    @contextlib.contextmanager
+    def running(self, record: Transform, op_type: str = "", dtype: str = "") -> Iterator[None]:
+        if (record, op_type, dtype) in self._running or len(self._running) > _MAX_NESTING:
+            raise Refusal("its replacement needs the op itself")
+        self._running.append((record, op_type, dtype))
+        try:
+            yield
+        finally:
+            self._running.pop()
 
     def check_measurements(self, record: Transform) -> None:
         measured = self.target.measurements
         if measured.rewrite_is_wrong(record.name):
             raise Refusal("selftest found this rewrite wrong on this machine")
-        if record.fixes == "slow" and not self.running and measured.rewrite_is_slower(record.name):
+        if record.fixes == "slow" and not self._running and measured.rewrite_is_slower(record.name):
             raise Refusal("selftest found this rewrite slower than the CPU on this machine")
 
     def replace_ops(self, body: Body, is_wanted: Wanted) -> Iterator[tuple[Transform, Note]]:
@@ -61,9 +69,10 @@ class Replacer:
         for op_type in sorted(body.by_op.keys() & registry.by_op().keys()):
             for node in body.by_op[op_type]:
                 record, found = self.replacement(body, node, is_wanted)
+                if not isinstance(found, str):
+                    body.remove(node, *templates.splice(found.template, body, node, body.inputs(node), found.shapes))
                 if record is not None:
-                    reason = found if isinstance(found, str) else self._apply(found, body, node)
-                    yield record, Note(node.op, node.name, reason)
+                    yield record, Note(node.op, node.name, found if isinstance(found, str) else None)
         body.commit()
 
     def replacement(self, body: Body, node: Proto, is_wanted: Wanted) -> tuple[OpRewrite | None, Built | str]:
@@ -80,30 +89,17 @@ class Replacer:
                 refusals.append((record, reasons[0]))
         return refusals[0] if refusals else (None, "")
 
-    def _apply(self, built: Built, body: Body, node: Proto) -> str | None:
-        """Replace the node, or return the reason why not."""
-        faults: list[str] = []
-        with errors.reported(f"Replacing {node.op}", faults):
-            self._splice(built.template, body, node, body.inputs(node), built.shapes)
-        return faults[0] if faults else None
-
     def _built(self, record: OpRewrite, body: Body, node: Proto) -> Built:
         op = body.op(node)
-        step = record, op.type, op.attrs.get("T", "")
-        if step in self.running or len(self.running) > _MAX_NESTING:
-            raise Refusal("its replacement needs the op itself")
         self.check_measurements(record)
         if record.check:
             record.check(op)
 
         def template(with_shapes: bool) -> Body:
-            seen = as_seen_by_replacement(op, with_shapes)
-            operands = [operand for group in seen.inputs.values() for operand in group]
-            self.running.append(step)
-            try:
-                return self._template((record, *_key(seen)), lambda *tensors: apply(record, seen, tensors), operands)
-            finally:
-                self.running.pop()
+            seen = templates.as_seen_by_replacement(op, with_shapes)
+            operands = tuple(operand for group in seen.inputs.values() for operand in group)
+            with self.running(record, op.type, op.attrs.get("T", "")):
+                return self._template(templates.by_rewrite, operands, (record, seen))
 
         @functools.cache
         def shaped() -> Body | None:
@@ -118,61 +114,38 @@ class Replacer:
             return traced.shapes(name) if traced and same else None
 
         chosen = template(record.uses_shapes)
+        check_dtypes(node, map(chosen.dtype, chosen.results()), (output.dtype for output in op.outputs))
         return Built(chosen, shapes)
 
-    def splice(self, body: Body, node: Proto, formula: Formula) -> None:
-        """See `Body.replace`."""
-        template = self._traced(body, formula)
-        self._splice(template, body, node, formula.inputs, template.shapes)
-
-    def insert(self, body: Body, beside: Proto, formula: Formula) -> list[str]:
+    def insert(self, body: Body, beside: Proto, build: Build, inputs: Sequence[str], *parameters: Hashable) -> Spliced:
         """See `Body.compute`."""
-        template = self._traced(body, formula)
-        return templates.splice(template, body, beside, formula.inputs, template.shapes).outputs
-
-    def _traced(self, body: Body, formula: Formula) -> Body:
-        build, inputs, parameters = formula
         operands = tuple(body.operand(reference)._replace(producer=None) for reference in inputs)
-        return self._template((build, operands, parameters), lambda *tensors: build(*tensors, *parameters), operands)
+        template = self._template(build, operands, parameters)
+        return templates.splice(template, body, beside, inputs, template.shapes)
 
-    def _splice(self, template: Body, body: Body, node: Proto, inputs: Sequence[str], shapes: Any) -> None:
-        """Checks before it adds any node, since a single op's failed replacement is not rolled back."""
-        signature = template.definition.signature
-        dtypes = [template.dtype(template.definition.ret[output.name]) for output in signature.output_arg]
-        if dtypes != list(map(body.dtype, body.outputs(node))):
-            raise ValueError(f"the replacement of {node.op} returns {dtypes}")
-        body.remove(node, *templates.splice(template, body, node, inputs, shapes))
-
-    def _template(self, key: Hashable, build: Callable[..., Any], operands: Sequence[Operand]) -> Body:
-        if key not in self._templates:
-            try:
-                self._templates[key] = self._build(build, operands)
-            except Refusal as refusal:
-                self._templates[key] = str(refusal)
-            if len(self._templates) > _MAX_TEMPLATES:
-                self._templates.popitem(last=False)
-        self._templates.move_to_end(key)
-        found = self._templates[key]
+    def _template(self, build: Build, operands: tuple[Operand, ...], parameters: tuple[Hashable, ...]) -> Body:
+        found = self._traced(build, operands, parameters)
         if isinstance(found, str):
             raise Refusal(found)
         return found
 
-    def _build(self, build: Callable[..., Any], operands: Sequence[Operand]) -> Body:
-        name, library = templates.traced(build, operands)
+    def _template_or_refusal(
+        self, build: Build, operands: Sequence[Operand], parameters: Sequence[object]
+    ) -> Body | str:
+        try:
+            name, library = templates.traced(build, operands, parameters)
+        except Refusal as refusal:
+            return str(refusal)
         body = Body(Call(name), CallTree(name, library, self))
         reasons = {note.node: note.reason for _, note in self.replace_ops(body, lambda record, node: True)}
-        is_for_speed = self.running[-1][0].fixes == "slow"
+        is_for_speed = self._running[-1][0].fixes == "slow"
         failed = {(kernel.op, kernel.dtype) for kernel in self.target.measurements.failed_kernels}
         for node in body.nodes.values():
             if failed and (node.op, attrs_of(node).get("T")) in failed:
-                raise Refusal(f"its replacement needs {node.op}, which selftest found faulty on this machine")
+                return f"its replacement needs {node.op}, which selftest found faulty on this machine"
             if not self.needs.on_gpu(node) and not body.is_pinned(node):
                 holds_variable = "resource" in map(body.dtype, body.inputs(node))
                 if holds_variable or (is_for_speed and op_def(node.op) and handles_data(body, node)):
                     why = reasons.get(node.name) or f"{self.target.description} has no kernel for it"
-                    raise Refusal(f"its replacement needs {node.op}, and {why}")
+                    return f"its replacement needs {node.op}, and {why}"
         return body
-
-
-def _key(op: Op) -> tuple[Hashable, ...]:
-    return op.type, tuple(op.attrs.items()), tuple(op.inputs.items()), op.outputs

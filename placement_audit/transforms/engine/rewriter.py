@@ -23,7 +23,8 @@ from placement_audit.tracing.function_defs import FunctionReader, reachable
 from placement_audit.transforms import registry
 from placement_audit.transforms.engine import constants
 from placement_audit.transforms.engine.body import Body, Call, CallTree, Note, Shapes
-from placement_audit.transforms.engine.pricing import Extent, PricedFunction, Pricing, can_run_on_cpu, is_held_on_gpu
+from placement_audit.transforms.engine.need import can_run_on_cpu
+from placement_audit.transforms.engine.pricing import Extent, PricedFunction, Pricing, is_held_on_gpu
 from placement_audit.transforms.engine.replacer import LOCK, Wanted, replacer_for
 from placement_audit.transforms.op import Refusal
 from placement_audit.transforms.patterns.planning import pin
@@ -204,11 +205,8 @@ class _Rewriter:
         body.notes = []
         with errors.reported(f"The rewrite {record.name}", faults):
             try:
-                self._replacer.running.append((record, "", ""))
-                try:
+                with self._replacer.running(record):
                     record.edit(body)
-                finally:
-                    self._replacer.running.pop()
                 if any(note.reason is None for note in body.notes):
                     self._replacer.check_measurements(record)
                     body.commit()

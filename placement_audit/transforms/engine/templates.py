@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from placement_audit.compat.graph_building import without_needless_work, without_stacks
 from placement_audit.compat.graphs import attrs_of, is_list, op_def, raw_op, shape_of
@@ -16,14 +16,15 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
 from placement_audit.targets import Target
 from placement_audit.transforms import registry
-from placement_audit.transforms.engine.body import Body
+from placement_audit.transforms.engine.body import Body, Build, Spliced
 from placement_audit.transforms.engine.constants import DTYPES, MAX_ELEMENTS, as_value
 from placement_audit.transforms.op import Op, Operand, is_known
 from placement_audit.transforms.registry import OpRewrite
 
 
-def apply(record: OpRewrite, op: Op, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The op's outputs, computed by the replacement from its flat inputs. Raises `Refusal`."""
+def by_rewrite(*given: Any) -> list[Tensor]:
+    """An op's outputs, from its flat inputs, then its rewrite's record, then its `Op`. Raises `Refusal`."""
+    *tensors, record, op = given
     remaining = iter(tensors)
     arguments = []
     for argument in op_def(op.type).input_arg:
@@ -54,7 +55,7 @@ def call(op_type: str, target: Target, **arguments: Any) -> list[Tensor]:
     op = Op(op_type, attrs_of(operation.node_def), inputs, outputs, target)
     if record.check:
         record.check(op)
-    results = apply(record, op, tf.nest.flatten(list(given.values())))
+    results = by_rewrite(*tf.nest.flatten(list(given.values())), record, op)
     for result, output in zip(results, outputs, strict=True):
         result.set_shape(output.shape)  # layers that follow may need what the formula's own ops cannot infer
     return results
@@ -86,11 +87,11 @@ def as_seen_by_replacement(op: Op, with_shapes: bool) -> Op:
     return Op(op.type, op.attrs, inputs, reduced(op.outputs), op.target)
 
 
-def traced(build: Callable[..., Any], operands: Sequence[Operand]) -> tuple[str, Library]:
+def traced(build: Build, operands: Sequence[Operand], parameters: Sequence[object]) -> tuple[str, Library]:
     """The name of a replacement's function, and it with those that it calls. The runtime keeps only the latter."""
 
     def replacement(*tensors: Any) -> list[Any]:
-        return as_outputs(build(*map(_constant_or, operands, tensors)))
+        return as_outputs(build(*map(_constant_or, operands, tensors), *parameters))
 
     with tf.init_scope(), without_needless_work(), without_stacks():
         specs = [tf.TensorSpec(operand.shape, operand.dtype) for operand in operands]
@@ -113,14 +114,8 @@ def _constant_or(operand: Operand, tensor: Tensor) -> Any:
     return tensor
 
 
-class Spliced(NamedTuple):
-    outputs: list[str]
-    effects: list[str]  # the nodes that must have run when the replaced one would have
-
-
 def splice(template: Body, body: Body, node: Proto, inputs: Sequence[str], shapes: ShapeLookup) -> Spliced:
     """Add the template's nodes beside `node`. `shapes` gives those of a template's node."""
-    definition = template.definition
     given = dict(zip(template.arguments, inputs, strict=True))
     waits = [reference for reference in node.input if reference[0] == "^"]
     prefix = f"{node.name}/"
@@ -144,7 +139,7 @@ def splice(template: Body, body: Body, node: Proto, inputs: Sequence[str], shape
             added.device = node.device
         added.attr.pop("_class", None)
         body.adopt(added, source, functools.partial(shapes, name))
-    outputs = [renamed(definition.ret[output.name]) for output in definition.signature.output_arg]
-    effects = [prefix + name for name in definition.control_ret.values()]
+    outputs = list(map(renamed, template.results()))
+    effects = [prefix + name for name in template.definition.control_ret.values()]
     body.library.update(template.library.owned())
     return Spliced(outputs, [*effects, *(output.partition(":")[0] for output in outputs)])

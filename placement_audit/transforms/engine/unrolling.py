@@ -201,9 +201,8 @@ class Evaluator:
             values.update(zip(step.outputs, outputs, strict=True))
             if self._only_reads and step.key is None:
                 effects += done[step.node.name]
-        definition = callee.definition
-        effects += [x for name in definition.control_ret.values() for x in done[name]]
-        return [values[definition.ret[output.name]] for output in definition.signature.output_arg], tuple(effects)
+        effects += [x for name in callee.definition.control_ret.values() for x in done[name]]
+        return [values[result] for result in callee.results()], tuple(effects)
 
 
 def unroll_loops(body: Body, max_steps: int, max_nodes: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from placement_audit.compat.lazy import Tensor, tf
 from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import ANONYMOUS, LOOPS, NO_LAUNCH, PLANNED
+from placement_audit.graph.trace import Shape
 from placement_audit.transforms.cases import Draw
 from placement_audit.transforms.registry import function_rewrite
 from placement_audit.transforms.selection import MOVE
@@ -117,16 +118,15 @@ def _copy_variables(body: Body, loop: Proto, variables: Mapping[int, VariableUse
     waits = [reference for reference in loop.input if reference[0] == "^"]
     redirected, writes = {}, []
 
-    def add(op_type: str, *inputs: str, on_cpu: bool = True, **dtypes: str) -> Proto:
-        node = body.new_node(op_type, loop, inputs, **dtypes)
+    def add(op_type: str, *inputs: str, shape: Shape = None, on_cpu: bool = True, **dtypes: str) -> Proto:
+        node = body.new_node(op_type, loop, inputs, [shape], **dtypes)
         node.ClearField("device")
         if on_cpu:
             pin(node)
         return node
 
     def assign(target: str, source: str, use: VariableUse, after: list[str], *, to_cpu: bool) -> str:
-        read = add("ReadVariableOp", source, *after, on_cpu=not to_cpu, dtype=use.dtype)
-        body.adopt(read, (body.call.function, loop.name), [use.shape])
+        read = add("ReadVariableOp", source, *after, shape=use.shape, on_cpu=not to_cpu, dtype=use.dtype)
         return "^" + str(add("AssignVariableOp", target, f"{read.name}:value:0", on_cpu=to_cpu, dtype=use.dtype).name)
 
     others = list(body.nodes.values())

@@ -38,8 +38,7 @@ def _unfuse(body: Body, is_affected: Callable[[Any], bool]) -> None:
         if "data_format" in node.attr and node.attr["data_format"].s == b"NCHW":
             body.replace(node, _add_to_axis_1, body.inputs(node))
         else:
-            added = body.new_node("AddV2", node, node.input, T=body.dtype(node.input[0]))
-            body.adopt(added, (body.call.function, node.name), body.shapes(node.name))
+            added = body.new_node("AddV2", node, node.input, body.shapes(node.name), T=body.dtype(node.input[0]))
             if PLANNED in node.attr:
                 added.attr[PLANNED].b = True
             body.remove(node, body.outputs(added))
@@ -160,6 +159,5 @@ def keep_updates_apart(body: Body) -> None:
         if node.op == "AssignAddVariableOp":
             node.op, node.input[1] = "AssignSubVariableOp", body.producer(body.origin(step)).input[0]
         else:
-            negated = body.new_node("Neg", node, [step], T=body.dtype(step))
-            body.adopt(negated, (body.call.function, node.name), [body.shape(step)])
+            negated = body.new_node("Neg", node, [step], [body.shape(step)], T=body.dtype(step))
             node.op, node.input[1] = "AssignAddVariableOp", body.outputs(negated)[0]
