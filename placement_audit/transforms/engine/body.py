@@ -289,7 +289,8 @@ class Body:
         if node.op in CALLS:
             callee = self.callee(node.attr["f"].func.name)
             return callee.value(callee.results()[port], depth)
-        if node.op not in constants.FOLDED:
+        shape = self.shape(reference) or ()
+        if node.op not in constants.FOLDED or (len(shape) > 1 and None in shape):  # indices for a whole batch
             return None
         if node.op in SHAPE_READERS:
             return constants.of_shape(node.op, self.shape(node.input[port]))
