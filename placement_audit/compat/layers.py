@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from placement_audit.compat.keras import adapter_for, keras_of
+from placement_audit.compat.keras import Keras, adapter_for, for_each_keras, keras_of, loaded_kerases
+from placement_audit.compat.patch import patch
 from placement_audit.compat.types import KerasNode, Layer, Model, Weight, is_framework_class
 
 
@@ -106,6 +108,30 @@ def layer_seeds_kept(model: Model) -> Iterator[None]:
     finally:
         for generator, seed in seeds:
             generator._seed = seed
+
+
+def live_recurrent_layers() -> list[Any]:
+    """Every LSTM and GRU in the process. Keras keeps no list of them."""
+    classes = [cls for keras in loaded_kerases() for cls in _fusing_classes(keras)]
+    for cls in classes:  # the list grows as it is read
+        classes += cls.__subclasses__()
+    return [found for found in gc.get_referrers(*classes) if type(found) in classes and getattr(found, "built", False)]
+
+
+@contextlib.contextmanager
+def recurrent_calls_patched(replacement: Callable[..., Any]) -> Iterator[None]:
+    """Patch the `call` of LSTM and GRU, in each Keras that is loaded now or inside the block."""
+
+    def attach(keras: Keras) -> None:
+        for cls in _fusing_classes(keras):
+            stack.enter_context(patch(cls, "call", replacement))
+
+    with contextlib.ExitStack() as stack, for_each_keras(attach):
+        yield
+
+
+def _fusing_classes(keras: Keras) -> tuple[type, type]:
+    return keras.api.layers.LSTM, keras.api.layers.GRU
 
 
 def _labelled(layers: list[tuple[Layer, str]]) -> dict[str, Layer]:

@@ -1,16 +1,12 @@
-"""Keras's LSTM and GRU: the arguments that their fused GPU kernel needs, their calls, and the layers that exist."""
+"""Keras's LSTM and GRU: the arguments that their fused GPU kernel needs."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from packaging.version import Version
 
-from placement_audit.compat.keras import Keras, for_each_keras, loaded_kerases
-from placement_audit.compat.patch import patch
+from placement_audit.compat.keras_base import Keras
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer
 
@@ -69,30 +65,6 @@ def changes_for_fusing(keras: Keras, layer: Any) -> dict[str, object]:
             rate = float(layer.cell.dropout or layer.cell.recurrent_dropout)
             changes["dropout"] = 0.0 if _input_dropout_prevents_fusing(keras) else rate
     return changes
-
-
-def live_recurrent_layers() -> list[Any]:
-    """Every LSTM and GRU in the process. Keras keeps no list of them."""
-    classes = [cls for keras in loaded_kerases() for cls in _fusing_classes(keras)]
-    for cls in classes:  # the list grows as it is read
-        classes += cls.__subclasses__()
-    return [found for found in gc.get_referrers(*classes) if type(found) in classes and getattr(found, "built", False)]
-
-
-@contextlib.contextmanager
-def recurrent_calls_patched(replacement: Callable[..., Any]) -> Iterator[None]:
-    """Patch the `call` of LSTM and GRU, in each Keras that is loaded now or inside the block."""
-
-    def attach(keras: Keras) -> None:
-        for cls in _fusing_classes(keras):
-            stack.enter_context(patch(cls, "call", replacement))
-
-    with contextlib.ExitStack() as stack, for_each_keras(attach):
-        yield
-
-
-def _fusing_classes(keras: Keras) -> tuple[type, type]:
-    return keras.api.layers.LSTM, keras.api.layers.GRU
 
 
 def _unfit_arguments(keras: Keras, layer: Any) -> dict[str, object]:

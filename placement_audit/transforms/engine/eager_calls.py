@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from placement_audit.compat import eager_ops, rnn
+from placement_audit.compat import eager_ops, layers
 from placement_audit.compat.eager_ops import Arguments
 from placement_audit.compat.graphs import op_def, shape_of
 from placement_audit.compat.keras import adapter_for
@@ -41,7 +41,7 @@ def patches(
     corrector = _Corrector(target, selection, record)
     yield from eager_ops.intercept(corrector.handlers.__contains__, corrector.run)
     if selection(registry.rewrites()["ignored-mask"]):
-        yield rnn.recurrent_calls_patched(corrector.call_layer)
+        yield layers.recurrent_calls_patched(corrector.call_layer)
         # Above the op's own function, which would have a tape record it as the source of what `masked` computes.
         for module in {id(each): each for each in (tf.raw_ops, tf.compat.v1.raw_ops, tf.compat.v2.raw_ops)}.values():
             for op_type in _FUSED_RNNS:

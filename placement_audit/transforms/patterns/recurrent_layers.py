@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from placement_audit.compat.layers import live_recurrent_layers
 from placement_audit.compat.lazy import tf
 from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import LOOPS
@@ -86,8 +87,6 @@ def conditions(body: Body) -> Iterator[tuple[Proto, MaskedLayer]]:
 
 def _repeats_by_name(op_name: str, gives_sequences: bool) -> bool:
     """By the live layers that the op may be named after, or else by how Bidirectional names those that give zeros."""
-    from placement_audit.compat.rnn import live_recurrent_layers  # which imports TensorFlow
-
     scope = op_name.rpartition("/")[0].rpartition("/")[2]
     named = (layer for layer in live_recurrent_layers() if layer.name in (scope, re.sub(r"_\d+$", "", scope)))
     answers = {not layer.zero_output_for_mask for layer in named if layer.return_sequences == gives_sequences}
