@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import io
 import os
-import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -91,9 +90,7 @@ def _export(model: Any, folder: Path, target: Target) -> None:
             loaded = tf.saved_model.load(scratch)
         report = pipeline.predict(trace_as_loaded(loaded, (), None, None, target), target)
         _refuse_if_harmed(_harms(report, "predict"), folder, {})
-        folder.mkdir(exist_ok=True)
-        Path(scratch).chmod(folder.stat().st_mode)  # the copy takes it, and a temporary folder's is private
-        shutil.copytree(scratch, folder, dirs_exist_ok=True)
+        files.copy_into(Path(scratch), folder)
 
 
 def save_fixed(

@@ -17,6 +17,8 @@ from placement_audit.compat.types import Model, Optimizer, is_stock
 from placement_audit.report.model import Finding, Report
 from placement_audit.rewrites import compiling, proposal
 from placement_audit.rewrites.proposal import Proposal, Situation, culprits, literal
+from placement_audit.targets.defects import defects_of
+from placement_audit.targets.defects.graph_pass import RMSPROP_MOMENTUM
 from placement_audit.tracing.lazy_variables import keeps_non_legacy_optimizers, optimizer_on
 
 _OTHERS = ("Adam", "Nadam", "RMSprop", "SGD")
@@ -42,7 +44,7 @@ def propose_counterpart(report: Report, case: Situation) -> Iterator[Proposal]:
         return
     old = _optimizer(case)
     legacy = not optimizers.is_legacy(old)
-    if (legacy or keeps_non_legacy_optimizers(case.target)) and (counterpart := _counterpart(old, legacy)):
+    if (legacy or _non_legacy_runs(old, case)) and (counterpart := _counterpart(old, legacy)):
         yield Proposal(
             f"use the {'legacy' if legacy else 'non-legacy'} {counterpart.name}, with the same settings",
             _snippet(case.model, counterpart),
@@ -52,6 +54,12 @@ def propose_counterpart(report: Report, case: Situation) -> Iterator[Proposal]:
             may_change_training=_counterpart_difference(report, old),
             keeps_update=False,
         )
+
+
+def _non_legacy_runs(old: Any, case: Situation) -> bool:
+    has_momentum = compiling.algorithm(old) == "RMSprop" and old.get_config().get("momentum")
+    may_abort = has_momentum and RMSPROP_MOMENTUM in defects_of(case.target) and not case.rewritten
+    return keeps_non_legacy_optimizers(case.target) and not may_abort
 
 
 def propose_others(report: Report, case: Situation) -> Iterator[Proposal]:

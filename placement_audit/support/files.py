@@ -37,6 +37,17 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def copy_into(source: Path, folder: Path) -> None:
+    """Copy a folder's contents. No file there is replaced until all have arrived, and others stay."""
+    with contextlib.ExitStack() as stack:
+        for path in (source, *source.rglob("*")):
+            copy = folder / path.relative_to(source)
+            if path.is_dir():
+                copy.mkdir(exist_ok=True)
+            else:
+                shutil.copyfile(path, stack.enter_context(replacing(copy)))
+
+
 def writable_path(name: str) -> Path:
     """`name` as a path that can be written. It is absolute, since an audited script may change directory."""
     path = Path(name).absolute()

@@ -49,6 +49,21 @@ def test_this_processs_switch_hides_nothing_and_the_original_keeps_its_relu(tmp_
     assert (tmp_path / "saved_model.pb").exists() and (tmp_path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.once
+def test_an_export_that_fails_part_way_leaves_the_earlier_one(tmp_path):
+    import tensorflow as tf
+
+    model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])
+    (tmp_path / "saved_model.pb").write_text("earlier")
+    (tmp_path / "variables").mkdir()
+    (tmp_path / "variables" / "variables.index").symlink_to(tmp_path / "absent" / "index")
+    with pytest.raises(AuditError, match=r"variables\.index"):
+        fix(model, target="metal", save_as=tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()} == {
+        "saved_model.pb": "earlier"
+    }
+
+
 @pytest.mark.keras3
 @pytest.mark.once
 def test_a_layer_that_only_an_unsaved_argument_protects_is_mended_too(tmp_path):

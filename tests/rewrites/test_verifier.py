@@ -239,8 +239,10 @@ def test_a_custom_train_step_leaves_its_globals_as_they_were(cls, effects):
 @pytest.mark.skipif(not HAS_COUNTERPARTS, reason="Keras swaps the optimizer for its legacy counterpart")
 def test_a_defect_that_is_certain_to_abort_is_neither_brought_in_nor_passed_over():
     verifier = verifier_for(*models.embedding(keras.optimizers.legacy.RMSprop(momentum=0.9)))
-    counterpart = next(r for r in proposals(verifier.report, verifier.case, []) if r.id == "counterpart-optimizer")
-    assert verifier.attempt(counterpart).rejection_reason == "it brings known-defect (ResourceApplyRMSProp)"
+    assert "counterpart-optimizer" not in [each.id for each in proposals(verifier.report, verifier.case, [])]
+    counterpart = keras.optimizers.RMSprop(momentum=0.9, jit_compile=False)
+    trial = attempt(verifier, lambda model: model.compile(counterpart, model.loss))
+    assert trial.rejection_reason == "it brings known-defect (ResourceApplyRMSProp)"
 
     result = fix(*models.embedding(keras.optimizers.RMSprop(momentum=0.9, jit_compile=False)), target="metal")
     assert "known-defect" in [finding.code for finding, _ in result.unfixed]
