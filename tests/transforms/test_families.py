@@ -119,6 +119,18 @@ def test_a_loop_in_a_nested_function_is_unrolled_with_its_gradient():
     assert_as_original(lambda x: [y := inner(x), tf.gradients(tf.square(y), x)], floats(4, 3), by="loops")
 
 
+def test_the_gradients_of_all_steps_are_stacked_however_they_were_added_up():
+    import tensorflow as tf
+
+    def in_parts(x):
+        parts = [tf.gradients(tf.square(x[:, step]), x)[0] for step in (0, 1, 2, 3, 4, 1)]
+        return tf.add_n([tf.add_n([*parts[:3], x]), *parts[3:], parts[0]])
+
+    assert_as_original(in_parts, floats(2, 5, 3), by="time-steps")
+    for some in (lambda x: [x[:, step] for step in (0, 1, 2, 3, 3)], lambda x: [x[1:, step] for step in range(5)]):
+        assert "time-steps" not in rewritten(some, floats(2, 5, 3))[1]
+
+
 def test_nested_loops_are_unrolled_with_their_gradient():
     import tensorflow as tf
 

@@ -1,23 +1,28 @@
 """Loops over a sequence: recurrent layers that cannot use the fused kernel, `tf.map_fn` and `tf.scan`.
 
-A Mac's TensorFlow reads from a TensorList on the CPU alone, so such a loop leaves the GPU on every turn.
+A Mac's TensorFlow reads from a TensorList on the CPU alone, so such a loop leaves the GPU on every turn. A loop in
+Python, as in Keras 3's TimeDistributed, leaves a slice for each step, whose gradient is as large as the whole sequence.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from placement_audit.compat.lazy import Tensor, tf
+from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import CALLS
+from placement_audit.support.iterables import grouped
 from placement_audit.transforms.cases import Draw
-from placement_audit.transforms.registry import function_rewrite
+from placement_audit.transforms.registry import FLOATS, function_rewrite
 
 if TYPE_CHECKING:
     from placement_audit.transforms.engine.body import Body
 
 MAX_STEPS = 512
 MAX_NODES = 60_000  # that unrolling adds to one function
+_FEWEST_STEPS = 4  # with fewer, a slice is a channel or a half, and there is nothing to gain
 
 
 def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
@@ -52,3 +57,92 @@ def unroll(body: Body) -> None:
 
     if body.target.kernels.find("TensorListGetItem", "GPU", {"element_dtype": "float32"}) is None:
         unroll_loops(body, MAX_STEPS, MAX_NODES)
+
+
+def _stepwise_example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
+    steps, axis = draw.integer(_FEWEST_STEPS, 6), draw.integer(0, 1)
+    shape = [None, None, 3]
+    shape[axis] = steps
+
+    def stepwise(series: Tensor) -> list[Tensor]:
+        series = tf.ensure_shape(series, shape)
+        results = [(series[:, step] if axis else series[step]) * step for step in range(-1, steps - 1)]
+        return [*results, *tf.gradients([*map(tf.square, results), tf.tanh(series)], series)]
+
+    return stepwise, [draw.floats([size or draw.batch() for size in shape])]
+
+
+@function_rewrite(
+    "time-steps",
+    triggers=("StridedSlice", "StridedSliceGrad"),
+    title="take all the steps of a sequence with one Unpack, and stack their gradients with one Pack",
+    example=_stepwise_example,
+    dtypes=FLOATS,
+)
+def join_steps(body: Body) -> None:
+    for total in body.of_type("AddN"):
+        if not _is_partial_sum(body, total):
+            _stack_gradients(body, total)
+    for slices in grouped(body.of_type("StridedSlice"), lambda node: node.input[0]):
+        series = slices[0].input[0]
+        axis, steps = _every_step(body, slices, series)
+        if steps:
+            shapes = [body.shape(body.outputs(node)[0]) for node in steps]
+            unstack = body.new_node("Unpack", steps[0], [series], shapes, T=body.dtype(series))
+            unstack.attr["num"].i, unstack.attr["axis"].i = len(steps), axis
+            for node, output in zip(steps, body.outputs(unstack), strict=True):
+                body.remove(node, [output])
+                body.applied(node)
+
+
+def _is_partial_sum(body: Body, node: Proto) -> bool:
+    """A tape adds up large gradients a few at a time."""
+    is_plain_sum = node is not None and node.op == "AddN" and len(body.inputs(node)) == len(node.input)
+    return is_plain_sum and [reader.op for reader in body.readers(node)] == ["AddN"] and not body.is_returned(node)
+
+
+def _stack_gradients(body: Body, total: Proto) -> None:
+    terms, pending = [], body.inputs(total)
+    for term in pending:  # the list grows as it is read
+        if _is_partial_sum(body, node := body.producer(term)):
+            pending += node.input
+        else:
+            terms.append(term)
+    parts = [node for node in map(body.producer, terms) if node is not None and node.op == "StridedSliceGrad"]
+    axis, steps = _every_step(body, parts, body.outputs(total)[0])
+    if not steps:
+        return
+
+    def joined(op_type: str, inputs: Sequence[str]) -> Proto:
+        node = body.new_node(op_type, total, inputs, body.shapes(total.name), T=body.dtype(inputs[0]))
+        node.attr["N"].i = len(inputs)
+        node.input.extend(total.input[len(body.inputs(total)) :])
+        return node
+
+    stack = joined("Pack", [node.input[4] for node in steps])
+    stack.attr["axis"].i = axis
+    others = list((Counter(terms) - Counter(body.outputs(node)[0] for node in steps)).elements())
+    body.remove(total, body.outputs(joined("AddN", [*body.outputs(stack), *others]) if others else stack))
+    body.applied(total)
+
+
+def _every_step(body: Body, slices: Sequence[Proto], series: str) -> tuple[int, list[Proto]]:
+    """An axis, and for each step along it a node that takes `series[step]` or `series[:, step]`. Else no nodes."""
+    if len(slices) < _FEWEST_STEPS or body.dtype(series) not in FLOATS:
+        return 0, []
+    for axis, length in enumerate((body.shape(series) or ())[:2]):
+        if length and _FEWEST_STEPS <= length <= min(len(slices), MAX_STEPS):
+            steps = {
+                step % length: node for node in slices if (step := _step(body, node, axis)) in range(-length, length)
+            }
+            if len(steps) == length and len({node.device for node in steps.values()}) == 1:
+                return axis, [steps[step] for step in range(length)]
+    return 0, []
+
+
+def _step(body: Body, node: Proto, axis: int) -> Any:
+    """None unless it takes one constant index along the axis, and all of the axes before that."""
+    op = body.op(node)
+    masks = [op.attrs[f"{name}_mask"] for name in ("shrink_axis", "begin", "end", "ellipsis", "new_axis")]
+    is_plain = masks == [1 << axis, axis, axis, 0, 0] and op.value("strides") == (1,) * (axis + 1)
+    return op.value("begin")[axis] if is_plain and op.value("begin") and node.input[-1][0] != "^" else None
