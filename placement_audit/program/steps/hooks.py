@@ -7,15 +7,14 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from types import ModuleType
 from typing import Any
 
 from placement_audit.compat.frames import owner_of
-from placement_audit.compat.keras import adapter, keras_of
-from placement_audit.compat.patch import patch, when_imported
+from placement_audit.compat.keras import for_each_keras, keras_of
+from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import ConcreteFunction, Function, is_restored
-from placement_audit.compat.types import KERAS_PACKAGES, Nest
+from placement_audit.compat.types import Nest
 from placement_audit.program.guards import tensorflow_files
 from placement_audit.program.guards.native_libraries import NativePaths
 from placement_audit.program.loop_watcher import Novelty
@@ -45,13 +44,8 @@ def install(session: Session) -> StepAuditor:
     watching_saves(auditor.audit_saved)
     session.loops.is_model = _is_model
     session.before_end += [recorder.close_all, auditor.audit_across_steps]
-
-    def attach(package: ModuleType) -> None:
-        recorder.attach(keras := adapter(package.__name__))
-        keras_calls.attach(keras)
-
-    for name in KERAS_PACKAGES:
-        when_imported(name, attach)
+    for_each_keras(recorder.attach).__enter__()
+    for_each_keras(keras_calls.attach).__enter__()
     return auditor
 
 
