@@ -1,22 +1,22 @@
-"""The devices, kernels and settings of TensorFlow's runtime."""
+"""The devices, kernels and settings of TensorFlow's runtime: the real ones, and its answers about simulated ones."""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 from placement_audit.compat.errors import private_imports
-from placement_audit.compat.patch import patch, unconverted
+from placement_audit.compat.patch import Replacement, patch
 from placement_audit.compat.tensorflow import context, ops, tf
-from placement_audit.compat.types import Nest, Tensor
+from placement_audit.compat.types import Tensor
 
 with private_imports():
-    from tensorflow.core.framework.function_pb2 import FunctionDef
     from tensorflow.core.framework.kernel_def_pb2 import KernelList
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.client import pywrap_tf_session
 
 EagerTensor = ops.EagerTensor
 
@@ -50,52 +50,22 @@ def is_eager_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, EagerTensor)
 
 
-def element_spec(iterator: Any) -> Nest:
-    """The spec of the elements of a `tf.data` iterator, or of an iterator's spec."""
-    return iterator._element_spec
-
-
 def machine_has_gpu() -> bool:
     """Whether this machine really has a GPU, ignoring the simulated target."""
     context.ensure_initialized()
     return any(device.device_type == "GPU" for device in context.context()._logical_devices)
 
 
-with private_imports():
-    from tensorflow.python import pywrap_tfe
+def once_started(listener: Callable[[], None]) -> None:
+    """Call `listener` when the runtime has started, after which its devices cannot change."""
 
-Place = tuple[object, str]  # an owner and a name, as `patched` takes them
+    def start_and_tell(original: Callable[[object], None], self: object) -> None:
+        original(self)
+        if waiting:
+            waiting.pop().undo()
+            listener()
 
-LIST_PHYSICAL_DEVICES: Place = (context.Context, "list_physical_devices")
-LIST_LOGICAL_DEVICES: Place = (context.Context, "list_logical_devices")
-LIST_PLUGGABLE_DEVICES: Place = (pywrap_tfe, "TF_ListPluggablePhysicalDevices")
-NUM_GPUS: Place = (context.Context, "num_gpus")
-GET_VISIBLE_DEVICES: Place = (context.Context, "get_visible_devices")
-SET_VISIBLE_DEVICES: Place = (context.Context, "set_visible_devices")
-GET_MEMORY_GROWTH: Place = (context.Context, "get_memory_growth")
-SET_MEMORY_GROWTH: Place = (context.Context, "set_memory_growth")
-GET_LOGICAL_CONFIGURATION: Place = (context.Context, "get_logical_device_configuration")
-SET_LOGICAL_CONFIGURATION: Place = (context.Context, "set_logical_device_configuration")
-GET_DEVICE_DETAILS: Place = (context.Context, "get_device_details")
-COMPUTE_GPU_OPTIONS: Place = (context.Context, "_compute_gpu_options")
-
-_KERAS_NN_MODULES = ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn")
-
-
-def cached_cpu_only_queries() -> list[Place]:
-    """Where a loaded Keras 3 asks once, and then remembers, whether there is only a CPU."""
-    modules = map(sys.modules.get, _KERAS_NN_MODULES)
-    return [(module, "_cpu_only") for module in modules if hasattr(getattr(module, "_cpu_only", None), "__wrapped__")]
-
-
-def forget_cached_answers() -> None:
-    for module, name in cached_cpu_only_queries():
-        getattr(getattr(module, name), "cache_clear", lambda: None)()
-
-
-with private_imports():
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.client import pywrap_tf_session
+    waiting = [patch(context.Context, "ensure_initialized", start_and_tell)]
 
 
 def registered_kernels() -> bytes:
@@ -121,83 +91,73 @@ def pluggable_device_types() -> set[str]:
     return {name.decode().split(":")[1] for name in pywrap_tfe.TF_ListPluggablePhysicalDevices()}
 
 
-with private_imports():
-    from tensorflow.python.data.util import structure
-    from tensorflow.python.eager import execute
+_PHYSICAL_GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+_LOGICAL_GPU = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+_KERAS_NN_MODULES = ("keras.src.backend.tensorflow.nn", "keras.src.backend.tensorflow.ops.nn")
 
-__all__ = ["FunctionDef", "unconverted"]
-
-
-@contextlib.contextmanager
-def registered(functions: Sequence[bytes], entry: str) -> Iterator[Callable[[list[Any]], list[Any]]]:
-    """Yield a way to call `entry` just as `tf.function` would, so that its nodes keep their names."""
-    runtime = context.context()
-    definitions = {definition.signature.name: definition for definition in map(FunctionDef.FromString, functions)}
-    options = runtime.function_call_options
-    attrs = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
-    outputs = len(definitions[entry].signature.output_arg)
-    with contextlib.ExitStack() as stack:
-        for name, definition in definitions.items():
-            runtime.add_function_def(definition)
-            stack.callback(runtime.remove_function, name)
-        yield lambda arguments: list(execute.execute(entry, outputs, arguments, attrs, runtime) or ())
+LIST_PLUGGABLE_DEVICES = (pywrap_tfe, "TF_ListPluggablePhysicalDevices")
+COMPUTE_GPU_OPTIONS = (context.Context, "_compute_gpu_options")
 
 
-@contextlib.contextmanager
-def without_grappler() -> Iterator[None]:
-    """Run the functions that this thread calls as they were traced. Optimizing one takes longer than a few calls."""
-    runtime = context.context()
-    before = runtime.function_call_options
-    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
-    try:
-        yield
-    finally:
-        runtime.function_call_options = before
+class SimulatedDevices:
+    """What TensorFlow would say of its devices, with one GPU or none. A script can hide the GPU, as a real one."""
+
+    def __init__(self, has_gpu: bool, description: str) -> None:
+        self._has_gpu = self.gpu_visible = has_gpu
+        self._description = description
+        self.memory_growth = False
+
+    def answers(self) -> Iterator[Replacement]:
+        yield context.Context, "list_physical_devices", _listing(_PHYSICAL_GPU, lambda: self._has_gpu)
+        yield context.Context, "get_visible_devices", _listing(_PHYSICAL_GPU, lambda: self.gpu_visible)
+        yield context.Context, "list_logical_devices", _listing(_LOGICAL_GPU, lambda: self.gpu_visible)
+        yield context.Context, "num_gpus", lambda original, runtime: int(self.gpu_visible)
+        yield context.Context, "set_visible_devices", self._set_visible
+        yield context.Context, "set_memory_growth", _for_gpu(functools.partial(setattr, self, "memory_growth"))
+        yield context.Context, "get_memory_growth", _for_gpu(lambda: self.memory_growth)
+        yield context.Context, "set_logical_device_configuration", _for_gpu(lambda configuration: None)
+        yield context.Context, "get_logical_device_configuration", _for_gpu(lambda: None)
+        yield context.Context, "get_device_details", _for_gpu(lambda: {"device_name": self._description})
+        yield tf.test, "is_gpu_available", lambda original, *args, **kwargs: self.gpu_visible
+        yield tf.test, "gpu_device_name", lambda original: _LOGICAL_GPU.name if self.gpu_visible else ""
+        for module in _with_cached_answer():
+            yield module, "_cpu_only", lambda original: not self.gpu_visible
+
+    def following_real(self, device_type: str) -> Replacement:
+        """In place of `answers`, where the GPU is real: only see whether a script hides it."""
+
+        def set_visible(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            self.gpu_visible = bool(tf.config.get_visible_devices(device_type))
+
+        return context.Context, "set_visible_devices", set_visible
+
+    def _set_visible(self, original: object, runtime: object, devices: object, device_type: str | None = None) -> None:
+        if device_type in (None, "GPU"):
+            self.gpu_visible = _PHYSICAL_GPU in (devices if isinstance(devices, list) else [devices])
 
 
-def iterator_handle(iterator: Any) -> Any:
-    return iterator._iterator_resource
+def _listing(gpu: Any, is_listed: Callable[[], bool]) -> Callable[..., list[Any]]:
+    def devices(original: Callable[..., Any], runtime: object, device_type: str | None = None) -> list[Any]:
+        found = [*original(runtime, "CPU"), *([gpu] if is_listed() else [])]
+        return [device for device in found if device_type in (None, device.device_type)]
+
+    return devices
 
 
-def flat_specs(element_spec: Any) -> list[Any]:
-    """The tensors that `IteratorGetNext` yields for an element."""
-    return list(structure.get_flat_tensor_specs(element_spec))
+def _for_gpu(answer: Callable[..., object]) -> Callable[..., object]:
+    def configure(original: Callable[..., object], runtime: object, device: object, *args: Any) -> object:
+        return answer(*args) if device == _PHYSICAL_GPU else original(runtime, device, *args)
+
+    return configure
 
 
-def definition_of(name: str) -> Any:
-    """The FunctionDef of a function that is registered in this process, or None."""
-    return context.get_function_def(name) if context.context().has_function(name) else None
+def _with_cached_answer() -> list[Any]:
+    """The modules in which a loaded Keras 3 asks once, and then remembers, whether there is only a CPU."""
+    modules = map(sys.modules.get, _KERAS_NN_MODULES)
+    return [module for module in modules if hasattr(getattr(module, "_cpu_only", None), "__wrapped__")]
 
 
-def after_each_function_call(listener: Callable[[str], None]) -> None:
-    """For the rest of the process, tell `listener` the name of each traced function that returns to eager code."""
-
-    def execute_and_tell(original: Callable[..., object], op_name: str | bytes, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(op_name, *args, **kwargs)
-        listener(os.fsdecode(op_name))
-        return outputs
-
-    patch(execute, "execute", execute_and_tell)
-
-
-def once_started(listener: Callable[[], None]) -> None:
-    """Call `listener` when the runtime has started, after which its devices cannot change."""
-
-    def start_and_tell(original: Callable[[object], None], self: object) -> None:
-        original(self)
-        if waiting:
-            waiting.pop().undo()
-            listener()
-
-    waiting = [patch(context.Context, "ensure_initialized", start_and_tell)]
-
-
-def before_each_eager_gradient(listener: Callable[[], None]) -> None:
-    def tell_and_differentiate(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
-        if tf.executing_eagerly():
-            listener()
-        return original(*args, **kwargs)
-
-    patch(tf.GradientTape, "gradient", tell_and_differentiate)
+def forget_cached_answers() -> None:
+    for module in _with_cached_answer():
+        getattr(module._cpu_only, "cache_clear", lambda: None)()

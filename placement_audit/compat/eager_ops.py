@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from placement_audit.compat.devices import is_eager_tensor
 from placement_audit.compat.errors import private_imports
 from placement_audit.compat.frames import callers, is_ours, owner_of
 from placement_audit.compat.graphs import op_def
-from placement_audit.compat.patch import Patch, patch
+from placement_audit.compat.patch import Patch, patch, patched
 from placement_audit.compat.tensorflow import ops, tf
 
 with private_imports():
@@ -106,10 +105,9 @@ _READS: dict[str, Callable[..., Any]] = {
 def values_supplied(value_of: Callable[[Any], Any]) -> Iterator[None]:
     """Let the user's code in this thread read a graph's tensors as it would eager ones: each is `value_of(tensor)`."""
     cls = ops.SymbolicTensor if issubclass(ops.SymbolicTensor, tf.Tensor) else tf.Tensor  # 2.13's is a stub
-    thread = threading.get_ident()
 
     def answers(tensor: object) -> bool:
-        return threading.get_ident() == thread and not is_eager_tensor(tensor) and _is_asked_by_user()
+        return not is_eager_tensor(tensor) and _is_asked_by_user()
 
     def read(name: str, original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         if answers(tensor):
@@ -124,8 +122,8 @@ def values_supplied(value_of: Callable[[Any], Any]) -> Iterator[None]:
             if not hasattr(cls, name):
                 setattr(cls, name, _refuse)
                 stack.callback(delattr, cls, name)
-            stack.enter_context(patch(cls, name, functools.partial(read, name)))
-        stack.enter_context(patch(cls, "__getattr__", attribute))
+            stack.enter_context(patched(cls, name, functools.partial(read, name)))
+        stack.enter_context(patched(cls, "__getattr__", attribute))
         yield
 
 
@@ -178,3 +176,12 @@ def _grouped(op: str, inputs: Any, attrs: Arguments) -> Iterator[tuple[str, Any]
             yield arg.name, [next(remaining) for _ in range(length)]
         else:
             yield arg.name, next(remaining)
+
+
+def before_each_eager_gradient(listener: Callable[[], None]) -> None:
+    def tell_and_differentiate(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            listener()
+        return original(*args, **kwargs)
+
+    patch(tf.GradientTape, "gradient", tell_and_differentiate)

@@ -6,6 +6,7 @@ import contextlib
 import platform
 from collections.abc import Iterator
 
+from placement_audit.compat.types import is_a
 from placement_audit.errors import AuditError
 
 LEGACY_OPTIMIZER_LOADING = (
@@ -16,6 +17,10 @@ NO_LEGACY_COUNTERPART = (
     "Keras 2.13 swaps {} for a legacy optimizer on Apple silicon, and finds none that fits. "
     "Use TensorFlow 2.14 or later, or a legacy optimizer."
 )
+
+
+def is_legacy_loading_fault(error: BaseException) -> bool:
+    return isinstance(error, AttributeError) and error.name == "build" and is_a(error.obj, "OptimizerV2")
 
 
 def tensorflow_is_missing() -> AuditError:

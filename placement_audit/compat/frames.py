@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import linecache
 import re
 import sys
 import sysconfig
@@ -14,8 +15,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Literal
 
-from placement_audit.compat.errors import LEGACY_OPTIMIZER_LOADING
-from placement_audit.compat.types import is_a
+from placement_audit.compat.errors import LEGACY_OPTIMIZER_LOADING, is_legacy_loading_fault
 from placement_audit.errors import AuditError
 from placement_audit.support.phrases import place
 
@@ -100,6 +100,10 @@ def is_users(item: object) -> bool:
     return owner_of(file) == "user" if file else getattr(module, "__name__", "") == "__main__"
 
 
+def mentions(filename: str, text: str) -> bool:
+    return any(text in line for line in linecache.getlines(filename))
+
+
 def location(filename: str, line: int) -> str:
     return f"{filename if filename.startswith('<') else Path(filename).absolute()}:{line}"
 
@@ -142,9 +146,5 @@ def describe(error: BaseException) -> str:
     who = f" in layer {layers[-1][0] or layers[-1][1]}" if layers else ""
     text = " ".join(_LAYER.sub("", _ARGUMENTS.split(text)[0]).split())
     text = text if len(text) <= MAX_MESSAGE_LENGTH else f"{text[:MAX_MESSAGE_LENGTH]}…"
-    return f"{name}{who}{where}{': ' if text else ''}{text.rstrip('.')}.{_known_fix(error)}"
-
-
-def _known_fix(error: BaseException) -> str:
-    lacks_build = isinstance(error, AttributeError) and error.name == "build"
-    return f" {LEGACY_OPTIMIZER_LOADING}" if lacks_build and is_a(getattr(error, "obj", None), "OptimizerV2") else ""
+    fix = f" {LEGACY_OPTIMIZER_LOADING}" if is_legacy_loading_fault(error) else ""
+    return f"{name}{who}{where}{': ' if text else ''}{text.rstrip('.')}.{fix}"

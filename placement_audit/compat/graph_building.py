@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from placement_audit.compat.errors import private_imports
+from placement_audit.compat.frames import callers
 from placement_audit.compat.patch import Patch, patched
 from placement_audit.compat.tensorflow import context, func_graph, ops, tf
 from placement_audit.compat.types import Graph, Operation, Proto, Tensor
@@ -68,8 +69,8 @@ def phase_of_framework_code(path: str, function: str) -> Phase | None:
     return "forward" if (known := known_frame(path, function)) and known.kind == "layer" else None
 
 
-def is_metric_code(path: str) -> bool:
-    return f"{_KERAS_SOURCE}metrics/" in path.replace("\\", "/")
+def is_in_metric_code() -> bool:
+    return any(f"{_KERAS_SOURCE}metrics/" in frame.f_code.co_filename.replace("\\", "/") for frame in callers())
 
 
 def line_before_autograph(generated: FrameType) -> tuple[str, int] | None:

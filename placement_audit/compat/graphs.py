@@ -10,9 +10,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from placement_audit.compat.errors import private_imports
-from placement_audit.compat.patch import patch
 from placement_audit.compat.tensorflow import context, tf
-from placement_audit.compat.tf_functions import ConcreteFunction
 from placement_audit.compat.types import Graph, Proto
 from placement_audit.graph.trace import Shape
 
@@ -20,17 +18,6 @@ with private_imports():
     from tensorflow.python.framework import op_def_registry
 
 __all__ = ["FunctionDef", "NodeDef"]
-
-
-def before_each_concrete_call(listener: Callable[[Any], None]) -> None:
-    """For the rest of the process, tell `listener` of each concrete function that eager code is about to run."""
-
-    def tell_and_call(original: Callable[..., object], concrete: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if tf.executing_eagerly():
-            listener(concrete)
-        return original(concrete, *args, **kwargs)
-
-    patch(ConcreteFunction, "_call_flat", tell_and_call)
 
 
 def functions_under(graph: Graph) -> Iterator[tuple[str, Any]]:
@@ -52,6 +39,11 @@ def function_def(name: str, function: Any = None) -> Proto:
     if function is None:
         return context.context().get_function_def(name)
     return getattr(function, "cached_definition", None) or function.definition
+
+
+def definition_of(name: str) -> Any:
+    """The FunctionDef of a function that is registered in this process, or None."""
+    return context.get_function_def(name) if context.context().has_function(name) else None
 
 
 def interface_of(definition: Proto) -> str:

@@ -1,22 +1,21 @@
 """Have TensorFlow build other ops than it is asked for, while one thread traces one layer.
 
 A layer can reach an op by many names (`tf.nn.elu`, `keras.activations.elu`, a reference taken at import), but all
-of them pass through one private name in TensorFlow. That name is replaced for as long as some thread is inside
-`intercepted`, by a function that other threads pass straight through.
+of them pass through one private name in TensorFlow. That name is patched inside `intercepted`, for that thread alone.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 
 from placement_audit.compat.errors import private_imports
-from placement_audit.compat.patch import Patch, patch
+from placement_audit.compat.patch import all_patched
 from placement_audit.compat.tf_functions import Function
 from placement_audit.compat.types import Spec
 
@@ -65,46 +64,24 @@ _GATES: dict[str, tuple[Any, str]] = {
 }
 
 
-class _Interception(threading.local):
-    replacements: Mapping[str, Replacement] = {}
-    is_suspended = False
-
-
-_thread = _Interception()
-_lock = threading.Lock()
-_users: collections.Counter[str] = collections.Counter()
-_patches: dict[str, Patch] = {}
+_left_alone: ContextVar[frozenset[str]] = ContextVar("left_alone", default=frozenset())
 
 
 @contextlib.contextmanager
 def intercepted(replacements: Mapping[str, Replacement]) -> Iterator[None]:
     """Build `replacements[op](...)` in place of each op. Eager ops are left alone: they fall back one by one."""
-    outer = _thread.replacements
-    with _lock:
-        for op in replacements:
-            if not _users[op]:
-                _patches[op] = patch(*_GATES[op], _gate(op))
-            _users[op] += 1
-    _thread.replacements = {**outer, **replacements}
-    try:
+    with all_patched((*_GATES[op], functools.partial(_gate, op, build)) for op, build in replacements.items()):
         yield
-    finally:
-        _thread.replacements = outer
-        with _lock:
-            for op in replacements:
-                _users[op] -= 1
-                if not _users[op]:
-                    _patches.pop(op).undo()
 
 
 @contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """For a trace that stands for an eager run, in which no op is replaced."""
-    outer, _thread.is_suspended = _thread.is_suspended, True
+def suspended(ops: Iterable[str] = _GATES) -> Iterator[None]:
+    """Replace none of these ops. By default that is all, for a trace that stands for an eager run."""
+    token = _left_alone.set(_left_alone.get().union(ops))
     try:
         yield
     finally:
-        _thread.is_suspended = outer
+        _left_alone.reset(token)
 
 
 def inline(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,23 +108,12 @@ def _conform(value: object, spec: Spec) -> Any:
     return tf.convert_to_tensor(value, spec.dtype) if isinstance(spec, tf.TensorSpec) else value
 
 
-def _gate(op: str) -> Callable[..., Any]:
-    packed = _GATES[op][1].startswith(_DISPATCHER)
-
-    def gate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        replacement = _thread.replacements.get(op)
-        if replacement is None or _thread.is_suspended or tf.executing_eagerly():
-            return original(*args, **kwargs)
-        arguments = args[0] if packed else args
-        if any(type(value).__name__.endswith("KerasTensor") for value in tf.nest.flatten(list(arguments))):
-            return original(*args, **kwargs)
-        outer = _thread.replacements
-        if replacement is not inline:  # a replacement may use the op that it replaces
-            _thread.replacements = {other: build for other, build in outer.items() if other != op}
-        try:
-            result = replacement(*arguments, **kwargs)
-        finally:
-            _thread.replacements = outer
-        return original(*args, **kwargs) if result is NotImplemented else result
-
-    return gate
+def _gate(op: str, replacement: Replacement, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if op in _left_alone.get() or tf.executing_eagerly():
+        return original(*args, **kwargs)
+    arguments = args[0] if _GATES[op][1].startswith(_DISPATCHER) else args
+    if any(type(value).__name__.endswith("KerasTensor") for value in tf.nest.flatten(list(arguments))):
+        return original(*args, **kwargs)
+    with suspended([] if replacement is inline else [op]):  # a replacement may use the op that it replaces
+        result = replacement(*arguments, **kwargs)
+    return original(*args, **kwargs) if result is NotImplemented else result

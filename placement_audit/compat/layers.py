@@ -10,7 +10,7 @@ from typing import Any
 
 from placement_audit.compat.keras import Keras, adapter_for, for_each_keras, keras_of, loaded_kerases
 from placement_audit.compat.patch import patch
-from placement_audit.compat.types import KerasNode, Layer, Model, Weight, is_framework_class
+from placement_audit.compat.types import KerasNode, Layer, Model, Weight, is_a, is_framework_class
 
 
 class LayerIndex:
@@ -20,30 +20,28 @@ class LayerIndex:
         self.everything: list[Layer] = []
         self.parents: dict[int, Layer | None] = {}
         self._owners: dict[int, Layer] = {}
-        paths: dict[int, tuple[Layer, str]] = {}
-        roots = list(roots)
-        for root in roots:
-            pending: list[tuple[Layer, str, Layer | None, Layer | None]] = [
-                (root, root.name if len(roots) > 1 else "", None, None)
-            ]
-            while pending:
-                layer, path, owner, parent = pending.pop()
-                keras = keras_of(layer)
-                if id(layer) in self._owners or keras is None:
-                    continue
-                self.everything.append(layer)
-                self.parents[id(layer)] = parent
-                is_model = isinstance(layer, keras.Model)
-                if owner is None or is_model:
-                    owner = layer
-                    paths[id(layer)] = layer, path or layer.name
-                self._owners[id(layer)] = owner
-                hides_parts = owner is not layer or (is_framework_class(type(layer)) and not is_model)
-                pending.extend(
-                    (part, f"{path}/{part.name}".lstrip("/"), owner if hides_parts else None, layer)
-                    for part in reversed(keras.sublayers(layer))
-                )
-        self.named = _labelled(list(paths.values()))
+        paths: list[tuple[Layer, str]] = []
+        roots = list(filter(keras_of, roots))
+        pending: list[tuple[Layer, str, Layer | None, Layer | None]] = [
+            (root, root.name if len(roots) > 1 else "", None, None) for root in reversed(roots)
+        ]
+        while pending:
+            layer, path, owner, parent = pending.pop()
+            if id(layer) in self._owners:
+                continue
+            self.everything.append(layer)
+            self.parents[id(layer)] = parent
+            is_model = is_a(layer, "Model")
+            if owner is None or is_model:
+                owner = layer
+                paths.append((layer, path or layer.name))
+            self._owners[id(layer)] = owner
+            hides_parts = owner is not layer or (is_framework_class(type(layer)) and not is_model)
+            pending.extend(
+                (part, f"{path}/{part.name}".lstrip("/"), owner if hides_parts else None, layer)
+                for part in reversed(children(layer))
+            )
+        self.named = _labelled(paths)
         self._labels = {id(layer): label for label, layer in self.named.items()}
 
     def label(self, layer: object) -> str | None:
@@ -56,7 +54,8 @@ def named_layers(model: Layer) -> dict[str, Layer]:
 
 
 def children(layer: Layer) -> list[Layer]:
-    return adapter_for(layer).sublayers(layer)
+    """Without Keras 2's metrics, which are layers too."""
+    return [each for each in layer._flatten_layers(include_self=False, recursive=False) if not is_a(each, "Metric")]
 
 
 def descendants(layer: Layer) -> list[Layer]:
@@ -65,7 +64,10 @@ def descendants(layer: Layer) -> list[Layer]:
 
 
 def own_weights(layer: Layer) -> list[Weight]:
-    return adapter_for(layer).own_weights(layer)
+    """Without those of the layers in it."""
+    if adapter_for(layer).major == 2:
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def routes(layer: Layer, wanted: Layer) -> Iterator[list[Layer]]:

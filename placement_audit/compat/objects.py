@@ -10,9 +10,10 @@ from placement_audit.compat.errors import private_imports
 from placement_audit.compat.keras import JIT_IS_EXPLICIT, adapter_for
 from placement_audit.compat.patch import unconverted
 from placement_audit.compat.tensorflow import resource_variable_ops, tf
-from placement_audit.compat.types import KERAS_PACKAGES, Config, KerasNode, Layer, Model, Optimizer, Tensor, is_a
+from placement_audit.compat.types import KERAS_PACKAGES, Config, KerasNode, Layer, Model, Nest, Optimizer, Tensor, is_a
 
 with private_imports():
+    from tensorflow.python.data.util import structure
     from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
     from tensorflow.python.trackable.base import Trackable
     from tensorflow.python.trackable.data_structures import _DictWrapper as DictWrapper
@@ -156,6 +157,20 @@ def will_make_metrics(item: Any) -> bool:
         return False
     given = tf.nest.flatten([item._user_metrics, item._user_weighted_metrics])
     return any(metric is not None and not hasattr(metric, "update_state") for metric in given)
+
+
+def element_spec(iterator: Any) -> Nest:
+    """The spec of the elements of a `tf.data` iterator, or of an iterator's spec."""
+    return iterator._element_spec
+
+
+def iterator_handle(iterator: Any) -> Any:
+    return iterator._iterator_resource
+
+
+def flat_specs(element_spec: Any) -> list[Any]:
+    """The tensors that `IteratorGetNext` yields for an element."""
+    return list(structure.get_flat_tensor_specs(element_spec))
 
 
 def spec_of_one_replica(spec: object) -> object:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Optimizer, Weight, is_a
+from placement_audit.compat.types import Optimizer, Weight, is_a, is_framework_class
 from placement_audit.compat.variables import storage, unique_id
 
 _MaybeOptimizer = TypeVar("_MaybeOptimizer", bound=Optimizer | None)
@@ -20,6 +20,13 @@ def unwrapped(optimizer: _MaybeOptimizer) -> _MaybeOptimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def optimizer_name(optimizer: Optimizer | None) -> str | None:
+    if optimizer is None:
+        return None
+    cls = type(unwrapped(optimizer))
+    return f"legacy.{cls.__name__}" if is_framework_class(cls) and ".legacy." in cls.__module__ else cls.__name__
+
+
 def learning_rate(optimizer: Optimizer) -> Any:
     """The schedule or function if there is one; `optimizer.learning_rate` gives only its present value."""
     rate = optimizer._hyper["learning_rate"] if hasattr(optimizer, "_hyper") else optimizer._learning_rate
@@ -29,18 +36,6 @@ def learning_rate(optimizer: Optimizer) -> Any:
 def schedule_attribute(optimizer: Optimizer) -> str:
     """The attribute that holds the learning rate's schedule, for code that is shown to the user."""
     return "learning_rate" if is_legacy(optimizer) else "_learning_rate"
-
-
-def _slot_lists(optimizer: Optimizer) -> dict[str, list[Weight | None]]:
-    """For any optimizer but a legacy one, each attribute that holds a slot for every weight that it was built for."""
-    count = len(adapter_for(optimizer).slot_positions(optimizer))
-    ignored = ("_variables", "_trainable_variables", "_self_unconditional_checkpoint_dependencies")
-    return {
-        name: slots
-        for name, slots in vars(optimizer).items()
-        if name not in ignored and isinstance(slots, list) and len(slots) == count
-        if count and all(slot is None or isinstance(storage(slot), tf.Variable) for slot in slots)
-    }
 
 
 # The attribute of a Keras 2 optimizer that holds what its legacy counterpart calls by each name.
@@ -72,7 +67,14 @@ def slots_of(optimizer: Optimizer, weight: Weight) -> dict[str, Weight]:
 
 def slot_lookup(optimizer: Optimizer) -> Callable[[Weight], dict[str, Weight]]:
     """`slots_of` for many weights of a built, non-legacy optimizer."""
-    positions, lists = adapter_for(optimizer).slot_positions(optimizer), _slot_lists(optimizer)
+    positions = getattr(optimizer, "_index_dict", None) or getattr(optimizer, "_trainable_variables_indices", {})
+    ignored = ("_variables", "_trainable_variables", "_self_unconditional_checkpoint_dependencies")
+    lists = {  # the attributes that hold a slot for every weight
+        name: slots
+        for name, slots in vars(optimizer).items()
+        if name not in ignored and isinstance(slots, list) and len(slots) == len(positions)
+        if all(slot is None or isinstance(storage(slot), tf.Variable) for slot in slots)
+    }
 
     def lookup(weight: Weight) -> dict[str, Weight]:
         position = positions.get(unique_id(storage(weight)))

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -31,6 +31,14 @@ _in_force: list[Patch] = []
 def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Patch:
     """Patch `owner.name` for this thread alone. Use it in a `with` statement."""
     return Patch(owner, name, replacement, threading.get_ident())
+
+
+@contextlib.contextmanager
+def all_patched(replacements: Iterable[Replacement]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(patched(*replacement))
+        yield
 
 
 def patch(owner: object, name: str, replacement: Callable[..., Any]) -> Patch:

@@ -6,7 +6,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from placement_audit.compat.keras_base import Keras
+from placement_audit.compat.keras import Keras
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer
 

@@ -29,11 +29,6 @@ with private_imports():
     from tensorflow.python.ops import resource_variable_ops
 
 
-def compile_swaps_optimizers_on_apple_silicon() -> bool:
-    """Keras 2.13's `compile` replaces a non-legacy optimizer there with its legacy counterpart."""
-    return TENSORFLOW_RELEASE == (2, 13)
-
-
 def legacy_optimizers_fail_to_load() -> bool:
     """Keras 2.13 and 2.14 call `build`, which a legacy optimizer lacks, on the optimizer of a .keras file."""
     return TENSORFLOW_RELEASE in ((2, 13), (2, 14))

@@ -1,17 +1,26 @@
-"""Clone `tf.function`s, and keep a trace from leaving things in TensorFlow's registries."""
+"""Clone, call and watch `tf.function`s, and keep a trace from leaving things in TensorFlow's registries."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from placement_audit.compat.errors import private_imports
+from placement_audit.compat.hooks import SCRATCH_GRAPH
 from placement_audit.compat.patch import Patch, patch, patched
 from placement_audit.compat.tensorflow import context, func_graph, ops, tf
 from placement_audit.compat.types import Graph, Nest, TfFunction
 
+with private_imports():
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+    from tensorflow.python.eager import execute
+    from tensorflow.python.eager import function as eager_function
+    from tensorflow.python.saved_model import save, signature_serialization
+
 Function: Any = type(tf.function(lambda: None))
+ConcreteFunction: Any = eager_function.ConcreteFunction
 
 
 def clone(function: TfFunction, python_function: Callable[..., Any]) -> TfFunction:
@@ -19,16 +28,13 @@ def clone(function: TfFunction, python_function: Callable[..., Any]) -> TfFuncti
     return function._clone(python_function)
 
 
-def new_graph(name: str) -> Graph:
-    """An empty graph of the kind that a function is traced into, outside any trace that is under way."""
+def scratch_graph() -> contextlib.AbstractContextManager[Graph]:
+    """Enter a graph in which an initial value is described, without computing it or adding ops to the step."""
+    # The variable hook takes the plain name for eager execution, so a graph made during a trace needs another.
+    name = SCRATCH_GRAPH if tf.executing_eagerly() else f"{SCRATCH_GRAPH}_in_a_trace"
     with tf.init_scope():
         graph: Graph = func_graph.FuncGraph(name)
-    return graph
-
-
-def default_graph() -> Graph:
-    graph: Graph = ops.get_default_graph()
-    return graph
+    return graph.as_default()
 
 
 def release_name_scope(graph: Graph) -> None:
@@ -54,13 +60,6 @@ def custom_gradients_released() -> Iterator[None]:
     finally:
         for name in names:
             registry._registry.pop(name, None)
-
-
-with private_imports():
-    from tensorflow.python.eager import function as eager_function
-    from tensorflow.python.saved_model import save, signature_serialization
-
-ConcreteFunction: Any = eager_function.ConcreteFunction
 
 
 def is_restored(callee: object) -> bool:
@@ -112,6 +111,57 @@ def output_specs(concrete: Any) -> Nest:
         return tf.type_spec_from_value(output) if is_tensor else None
 
     return tf.nest.map_structure(spec_of, concrete.structured_outputs)
+
+
+@contextlib.contextmanager
+def registered(functions: Sequence[bytes], entry: str) -> Iterator[Callable[[list[Any]], list[Any]]]:
+    """Yield a way to call `entry` just as `tf.function` would, so that its nodes keep their names."""
+    runtime = context.context()
+    definitions = {definition.signature.name: definition for definition in map(FunctionDef.FromString, functions)}
+    options = runtime.function_call_options
+    attrs = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
+    outputs = len(definitions[entry].signature.output_arg)
+    with contextlib.ExitStack() as stack:
+        for name, definition in definitions.items():
+            runtime.add_function_def(definition)
+            stack.callback(runtime.remove_function, name)
+        yield lambda arguments: list(execute.execute(entry, outputs, arguments, attrs, runtime) or ())
+
+
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    """Run the functions that this thread calls as they were traced. Optimizing one takes longer than a few calls."""
+    runtime = context.context()
+    before = runtime.function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = before
+
+
+def before_each_concrete_call(listener: Callable[[Any], None]) -> None:
+    """For the rest of the process, tell `listener` of each concrete function that eager code is about to run."""
+
+    def tell_and_call(original: Callable[..., object], concrete: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            listener(concrete)
+        return original(concrete, *args, **kwargs)
+
+    patch(ConcreteFunction, "_call_flat", tell_and_call)
+
+
+def after_each_function_call(listener: Callable[[str], None]) -> None:
+    """For the rest of the process, tell `listener` the name of each traced function that returns to eager code."""
+
+    def execute_and_tell(original: Callable[..., object], op_name: str | bytes, *args: Any, **kwargs: Any) -> Any:
+        outputs = original(op_name, *args, **kwargs)
+        listener(os.fsdecode(op_name))
+        return outputs
+
+    patch(execute, "execute", execute_and_tell)
 
 
 class SoftPlacement:

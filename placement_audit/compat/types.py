@@ -115,7 +115,6 @@ class Variable(Weight, Protocol):
     handle: Tensor
     synchronization: object
     aggregation: object
-    _distribute_strategy: object
     _dtype: DType
     _handle: Tensor
     _unique_id: str
@@ -159,7 +158,6 @@ class Layer(Protocol):
     _inbound_nodes: list[KerasNode]
     _non_trainable_variables: list[Weight]
     _non_trainable_weights: list[Weight]
-    _seed_generators: list[Any]
     _trainable_variables: list[Weight]
     _trainable_weights: list[Weight]
 

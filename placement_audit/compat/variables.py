@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from placement_audit.compat.devices import is_eager_tensor, kernels_for_op, machine_has_gpu
 from placement_audit.compat.hooks import SCOPE
+from placement_audit.compat.layers import own_weights
 from placement_audit.compat.patch import Replacement, patched
 from placement_audit.compat.tensorflow import context, distribute_lib, ops, resource_variable_ops, tf
 from placement_audit.compat.types import DType, Layer, Spec, Tensor, Variable, Weight, is_a
+from placement_audit.graph.trace import device_name
 
 
 def handle_of(variable: object) -> Tensor | None:
@@ -62,6 +64,12 @@ def variables_of(layer: Layer) -> list[Weight]:
     return [weight for weight in layer.weights if isinstance(storage(weight), tf.Variable)]
 
 
+def own_variables(layer: Layer) -> list[Variable]:
+    """The `tf.Variable`s behind this layer's own weights and seeds."""
+    seeds = [generator.state for generator in getattr(layer, "_seed_generators", ())]
+    return [each for each in map(storage, (*own_weights(layer), *seeds)) if isinstance(each, tf.Variable)]
+
+
 def weight_name(weight: Weight) -> str:
     return str(getattr(weight, "path", weight.name)).removesuffix(":0")
 
@@ -98,18 +106,18 @@ def _gpu_holds_variables_of(dtype: DType) -> bool:
 
 
 def device_patches(
-    variable_device: Callable[[Tensor, DType], str], tensor_device: Callable[[Tensor], str]
+    variable_device: Callable[[Tensor, DType], str], tensor_device: Callable[[Tensor, DType], str]
 ) -> list[Replacement]:
-    """Patches that have these functions name the device of each eager variable and tensor while a graph is built."""
+    """Patches that have `colocate_with` write into graphs the device types that these functions give."""
 
     def device(original: Callable[[Variable], str], variable: Variable) -> str:
         if context.executing_eagerly() or not is_eager_tensor(variable._handle):
             return original(variable)
-        return variable_device(variable._handle, variable._dtype)
+        return device_name(variable_device(variable._handle, variable._dtype))
 
     def colocate(original: Callable[..., object], leader: Tensor, /, *args: Any, **kwargs: Any) -> object:
         if is_eager_tensor(leader) and leader.dtype != tf.resource and not context.executing_eagerly():
-            return ops.get_default_graph().device(tensor_device(leader))
+            return ops.get_default_graph().device(device_name(tensor_device(leader, leader.dtype)))
         return original(leader, *args, **kwargs)
 
     return [
@@ -179,34 +187,28 @@ def recreate(weight: Any, *, dtype: DType | None = None, on_cpu: bool = False) -
         weight._dtype = old.dtype.name
 
 
-def is_strategy(value: object) -> bool:
-    """Whether the value is a strategy other than the default one."""
-    return issubclass(type(value), tf.distribute.Strategy) and value is not distribute_lib._get_default_strategy()
-
-
-def no_strategy(attributes: Container[object], name: object) -> object:
-    """What the attribute `name` holds outside any strategy: None in a model, the default strategy in an optimizer."""
-    is_model = "_steps_per_execution" in attributes or name == "_distribute_strategy"
-    return None if is_model else distribute_lib._get_default_strategy()
-
-
-def first_copy(value: Any) -> Variable | None:
-    """The first replica's copy of a distributed variable. None for anything else."""
-    is_distributed = issubclass(type(value), tf.Variable) and hasattr(type(value), "_primary")
-    variable: Variable | None = value._primary if is_distributed else None
-    return variable
-
-
 @contextlib.contextmanager
-def outside_strategies(variables: Iterable[Variable]) -> Iterator[None]:
-    """Leave any strategy's scope for a block, and have these variables belong to none."""
-    before = [(variable, variable._distribute_strategy) for variable in variables]
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
-    try:
-        for variable, _ in before:
-            variable._distribute_strategy = None
-        yield
-    finally:
-        distribute_lib._pop_per_thread_mode()
-        for variable, strategy in before:
-            variable._distribute_strategy = strategy
+def one_replica(holders: Iterable[Any]) -> Iterator[set[str]]:
+    """Leave any strategy's scope for a block, and yield the names of the strategies that were found.
+
+    In these dicts and lists each distributed variable is swapped for its first copy. The caller puts them back.
+    """
+    default = distribute_lib._get_default_strategy()
+    names = {type(tf.distribute.get_strategy()).__name__} if tf.distribute.has_strategy() else set()
+    with contextlib.ExitStack() as stack:
+        for holder in holders:
+            put: Any = dict.__setitem__ if isinstance(holder, dict) else list.__setitem__
+            for key, value in list(dict.items(holder) if isinstance(holder, dict) else enumerate(list.copy(holder))):
+                if issubclass(type(value), tf.distribute.Strategy) and value is not default:
+                    names.add(type(value).__name__)
+                    # Outside any strategy a model holds None, and an optimizer the default one.
+                    is_model = "_steps_per_execution" in holder or key == "_distribute_strategy"
+                    put(holder, key, None if is_model else default)
+                elif issubclass(type(value), tf.Variable) and hasattr(type(value), "_primary"):
+                    variable = value._primary
+                    put(holder, key, variable)
+                    stack.callback(setattr, variable, "_distribute_strategy", variable._distribute_strategy)
+                    variable._distribute_strategy = None
+        distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+        stack.callback(distribute_lib._pop_per_thread_mode)
+        yield names

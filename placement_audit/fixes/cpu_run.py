@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from placement_audit import errors
 from placement_audit.compat import objects, references, tensorflow
-from placement_audit.compat.devices import without_grappler
 from placement_audit.compat.frames import owner_of
 from placement_audit.compat.graph_building import without_needless_work
 from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import descendants
 from placement_audit.compat.objects import Trackable
+from placement_audit.compat.optimizers import optimizer_name
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.tf_functions import Function
+from placement_audit.compat.tf_functions import Function, without_grappler
 from placement_audit.compat.types import Model, is_a, is_stock
 from placement_audit.compat.variables import storage, variables_of
 from placement_audit.errors import AuditError
@@ -33,9 +33,9 @@ from placement_audit.rewrites.copy import copy_model, resources
 from placement_audit.rewrites.editor import as_tensors, on_cpu, scattered
 from placement_audit.rewrites.proposal import Situation
 from placement_audit.support.numerics import as_real
+from placement_audit.tracing.emulation import optimizer_on
 from placement_audit.tracing.inputs import sample_batch
 from placement_audit.tracing.isolation import Snapshot, restoring_state
-from placement_audit.tracing.lazy_variables import optimizer_name, optimizer_on
 from placement_audit.tracing.repeated_updates import updates_copied
 from placement_audit.tracing.specs import pack
 

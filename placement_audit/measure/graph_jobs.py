@@ -132,7 +132,7 @@ def measure(program: GraphProgram) -> list[float]:
 @contextlib.contextmanager
 def _loaded(program: GraphProgram) -> Iterator[tuple[Callable[[], list[Any]], list[Any]]]:
     """A way to call the program, and the object that owns each argument."""
-    from placement_audit.compat.devices import registered
+    from placement_audit.compat.tf_functions import registered
 
     tf.config.set_soft_device_placement(True)
     owned = [_rebuilt(feed) for feed in program.feeds]
@@ -144,7 +144,7 @@ def _loaded(program: GraphProgram) -> Iterator[tuple[Callable[[], list[Any]], li
 
 def _rebuilt(feed: Feed) -> tuple[Any, Any]:
     """The tensor to pass, and the object that keeps its resource alive."""
-    from placement_audit.compat.devices import iterator_handle
+    from placement_audit.compat.objects import iterator_handle
 
     with tf.device("CPU"):
         tensors = [tf.constant(array, tf.string if array.dtype.kind in "OSU" else None) for array in feed.arrays]

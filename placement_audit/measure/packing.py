@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from placement_audit.compat.devices import EagerTensor, FunctionDef, flat_specs
+from placement_audit.compat.devices import EagerTensor
+from placement_audit.compat.graphs import FunctionDef
+from placement_audit.compat.objects import flat_specs
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import DType, Spec
 from placement_audit.errors import AuditError

@@ -10,7 +10,7 @@ from typing import Any
 
 from placement_audit import errors
 from placement_audit.codes import Cause
-from placement_audit.compat import devices, eager_ops, graphs
+from placement_audit.compat import devices, eager_ops, graphs, tf_functions
 from placement_audit.compat.frames import user_line
 from placement_audit.compat.graphs import op_def, shape_of
 from placement_audit.compat.tensorflow import tf
@@ -43,11 +43,11 @@ class RunWatcher:
         tf.debugging.set_log_device_placement(True)  # it has no effect once any op has run
         tf.debugging.set_log_device_placement = lambda enabled: None
         devices.once_started(self._describe_machine)
-        graphs.before_each_concrete_call(self._look_for_defects)
+        tf_functions.before_each_concrete_call(self._look_for_defects)
         eager_ops.intercept(self._watched_ops.__contains__, self._run_eagerly)
         if self._wanted:
-            devices.after_each_function_call(self._count_call)
-            devices.before_each_eager_gradient(self._count_gradient)
+            tf_functions.after_each_function_call(self._count_call)
+            eager_ops.before_each_eager_gradient(self._count_gradient)
 
     def _describe_machine(self) -> None:
         # The log has been read by now, and a process that the script starts should get the level that it chose.
@@ -149,7 +149,7 @@ def _defects_here() -> list[Defect]:
 @functools.lru_cache(maxsize=4096)
 def _trains(function: str) -> bool:
     """Whether a traced function computes gradients, itself or in one that it calls."""
-    definition = devices.definition_of(function)
+    definition = graphs.definition_of(function)
     nodes = definition.node_def if definition is not None else ()
     if any("gradient_tape/" in node.name or "gradients/" in node.name for node in nodes):
         return True

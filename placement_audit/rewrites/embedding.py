@@ -23,7 +23,7 @@ from placement_audit.rewrites.optimizer import sparse_update_difference
 from placement_audit.rewrites.proposal import Proposal, Situation, culprits, involves_float64
 from placement_audit.support.iterables import unique
 from placement_audit.support.phrases import size
-from placement_audit.tracing.lazy_variables import optimizer_on
+from placement_audit.tracing.emulation import optimizer_on
 
 _SPARSE = re.compile("Gather|Scatter|SparseApply|Unique|SegmentSum")
 

@@ -19,7 +19,7 @@ from placement_audit.rewrites import compiling, proposal
 from placement_audit.rewrites.proposal import Proposal, Situation, culprits, literal
 from placement_audit.targets.defects import defects_of
 from placement_audit.targets.defects.graph_pass import RMSPROP_MOMENTUM
-from placement_audit.tracing.lazy_variables import keeps_non_legacy_optimizers, optimizer_on
+from placement_audit.tracing.emulation import keeps_non_legacy_optimizers, optimizer_on
 
 _OTHERS = ("Adam", "Nadam", "RMSprop", "SGD")
 _LIKE_ADAM = ("Adam", "Nadam", "Adamax")  # their learning rates mean much the same

@@ -11,17 +11,19 @@ from placement_audit.compat import devices, hooks
 from placement_audit.compat.frames import location, owner_of
 from placement_audit.compat.graphs import shape_of
 from placement_audit.compat.keras import keras_of
-from placement_audit.compat.layers import LayerIndex
+from placement_audit.compat.layers import LayerIndex, children
+from placement_audit.compat.objects import element_spec
+from placement_audit.compat.optimizers import optimizer_name
 from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, obstacles_to_fusing
 from placement_audit.compat.runtime_functions import operation_of
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import ConcreteFunction, Graph, Model, Operation
+from placement_audit.compat.types import ConcreteFunction, Graph, Layer, Model, Operation
 from placement_audit.compat.variables import (
     handle_of,
     is_variable,
     name_behind,
+    own_variables,
     pinned_to_cpu,
-    scope_is_known,
     spec_behind,
 )
 from placement_audit.graph.trace import (
@@ -34,11 +36,10 @@ from placement_audit.graph.trace import (
     Step,
     Trace,
 )
-from placement_audit.tracing.emulation import tensor_device, variable_device
 from placement_audit.tracing.function_defs import read_functions
-from placement_audit.tracing.layer_lines import construction_lines, mentions_device_scope
-from placement_audit.tracing.lazy_variables import optimizer_name
+from placement_audit.tracing.layer_lines import construction_lines
 from placement_audit.tracing.session import Capture
+from placement_audit.tracing.unseen_scopes import unknown_scopes
 
 
 def describe_trace(
@@ -55,7 +56,8 @@ def describe_trace(
     index = LayerIndex([model] if model is not None else _outermost(capture))
     lines = construction_lines(index.named.values())
     sources = {label: lines.get(id(layer)) for label, layer in index.named.items()}
-    owners = _variable_owners(index)
+    # By id of a variable's handle. The innermost layer comes last, and wins.
+    owners = {id(handle_of(each)): index.label(layer) for layer in index.everything for each in own_variables(layer)}
     entry, functions = read_functions(concrete, lambda graph: _origins(capture, graph, index, sources, owners))
     arguments = tuple(_arguments(capture, concrete, functions[entry], given, owners, from_dataset=model is not None))
     keras = next(filter(None, map(keras_of, index.everything)), None)
@@ -74,7 +76,7 @@ def describe_trace(
         compiled_with_xla=bool(functions[entry].attrs.get("_XlaMustCompile")),
         soft_placement=devices.soft_placement_is_on(),
         device_scope=devices.scope_device_type(),
-        has_gpu=capture.has_gpu,
+        has_gpu=capture.machine.gpu_visible,
         optimizer=optimizer_name(getattr(model, "optimizer", None)) if step == "train" else None,
         loss=_loss_name(model),
         compile_source=hooks.compile_line(model),
@@ -82,24 +84,14 @@ def describe_trace(
         recurrent=_recurrent(index),
         grappler=devices.grappler_options(),
         remapper_off=os.environ.get(REMAPPER_SWITCH) == "1",
-        unchecked=(*capture.unchecked, *_unseen_scopes(arguments)),
+        unchecked=(*capture.unchecked, *unknown_scopes(arguments)),
     )
 
 
-def _outermost(capture: Capture) -> list[Any]:
-    called = list(reversed(capture.origins.layers.values()))
-    inner = {id(part) for layer in called if (keras := keras_of(layer)) for part in keras.sublayers(layer)}
-    return [layer for layer in reversed(called) if id(layer) not in inner]
-
-
-def _variable_owners(index: LayerIndex) -> dict[int, str | None]:
-    """By id of a variable's handle. The innermost layer comes last, and wins."""
-    return {
-        id(handle_of(variable)): index.label(layer)
-        for layer in index.everything
-        if (keras := keras_of(layer))
-        for variable in keras.own_variables(layer)
-    }
+def _outermost(capture: Capture) -> list[Layer]:
+    called = list(filter(keras_of, capture.origins.layers.values()))
+    inner = {id(part) for layer in called for part in children(layer)}
+    return [layer for layer in called if id(layer) not in inner]
 
 
 def _origins(
@@ -148,7 +140,7 @@ def _sequence_length(model: Model, given: Sequence[Any]) -> int | None:
     keras = keras_of(model)
     declared = tf.nest.flatten(keras.inputs_and_outputs(model)[0]) if keras else []
     iterators = tf.data.Iterator, tf.data.IteratorSpec
-    specs = tf.nest.flatten([devices.element_spec(leaf) if isinstance(leaf, iterators) else leaf for leaf in given])
+    specs = tf.nest.flatten([element_spec(leaf) if isinstance(leaf, iterators) else leaf for leaf in given])
     for symbol, spec in zip(declared, specs, strict=False):
         ours, theirs = (tf.TensorShape(getattr(each, "shape", None)) for each in (symbol, spec))
         if (ours.rank or 0) > 1 and (theirs.rank or 0) > 1 and theirs[1] is None and ours[1]:
@@ -172,7 +164,7 @@ def _arguments(
     *,
     from_dataset: bool,
 ) -> Iterator[Argument]:
-    target = capture.target if capture.has_gpu else None
+    machine = capture.machine
     captured = list(concrete.captured_inputs)
     explicit = entry.nodes[: entry.arity - len(captured)]
     passed = list({id(leaf): leaf for leaf in given if _is_resource(leaf)}.values())
@@ -188,33 +180,34 @@ def _arguments(
         dtype, shape = node.outputs[0]
         if dtype != "resource":
             tensor = tensors.pop(0) if tensors else None
-            device = tensor_device(tensor, tf.as_dtype(dtype), target)
+            device = machine.tensor_device(tensor, tf.as_dtype(dtype))
             if from_dataset:  # a batch is on the CPU, but for sparse parts, which are unpacked wherever they can be
-                unpacks = target and target.kernels.find("DeserializeSparse", "GPU", {"Tserialized": "variant"})
-                device = "GPU" if next(sparse, False) and unpacks else "CPU"
+                device = (
+                    machine.device_for("DeserializeSparse", Tserialized="variant") if next(sparse, False) else "CPU"
+                )
             yield Argument(node.name, "data", dtype, shape, device=device)
         elif passed and hasattr(passed[0], "handle"):
             yield resource(node.name, passed.pop(0).handle)
         else:
-            yield Argument(node.name, "iterator", dtype, value=devices.element_spec(passed.pop(0)) if passed else None)
+            yield Argument(node.name, "iterator", dtype, value=element_spec(passed.pop(0)) if passed else None)
     for node, tensor in zip(entry.nodes[len(explicit) : entry.arity], captured, strict=True):
         if tensor.dtype == tf.resource and devices.is_eager_tensor(tensor):
             yield resource(node.name, tensor)
         else:
-            device = tensor_device(tensor, tensor.dtype, target)
+            device = machine.tensor_device(tensor, tensor.dtype)
             yield Argument(node.name, "constant", *node.outputs[0], device=device, value=tensor)
 
 
 def _resource(
     capture: Capture, variables: dict[int, Any], owners: dict[int, str | None], name: str, handle: Any
 ) -> Argument:
-    target, variable = capture.target if capture.has_gpu else None, variables.get(id(handle))
+    machine, variable = capture.machine, variables.get(id(handle))
     if variable is not None:
         dtype, shape = getattr(variable, "true_dtype", variable.dtype), shape_of(variable)
     elif (spec := spec_behind(handle)) is not None:
         dtype, shape = spec.dtype, shape_of(spec)
     else:
-        device = "GPU" if target and devices.machine_has_gpu() and ":CPU:" not in handle.device else "CPU"
+        device = "GPU" if machine.gpu_visible and devices.machine_has_gpu() and ":CPU:" not in handle.device else "CPU"
         return Argument(name, "resource", "resource", device=device, value=handle)
     label = getattr(variable, "name", None) or name_behind(handle) or name
     return Argument(
@@ -224,7 +217,7 @@ def _resource(
         shape,
         label=label.removesuffix(":0"),
         layer=owners.get(id(handle)),
-        device=variable_device(handle, dtype, target),
+        device=machine.variable_device(handle, dtype),
         pinned=pinned_to_cpu(handle, dtype),
         value=None if id(variable) in capture.maker.unallocated else variable,
     )
@@ -236,16 +229,3 @@ def _parts(leaf: object) -> list[Any]:
 
 def _is_resource(leaf: object) -> bool:
     return isinstance(leaf, tf.data.Iterator | tf.data.IteratorSpec) or is_variable(leaf)
-
-
-def _unseen_scopes(arguments: Sequence[Argument]) -> list[str]:
-    unseen = any(
-        argument.kind == "variable" and argument.value is not None and not scope_is_known(handle_of(argument.value))
-        for argument in arguments
-    )
-    if not unseen or devices.machine_has_gpu() or not mentions_device_scope():
-        return []
-    return [
-        'With no GPU here, a variable made under tf.device("CPU") before placement_audit was imported looks like '
-        "any other, and is taken to be on the GPU: import placement_audit before the model is built."
-    ]

@@ -19,7 +19,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from placement_audit.compat import hooks, references
-from placement_audit.compat.frames import location, owner_of, user_frames
+from placement_audit.compat.frames import location, mentions, owner_of, user_frames
 from placement_audit.compat.types import Layer, is_framework_class
 
 MAX_FUNCTIONS = 200  # followed from the caller, through the names that each mentions
@@ -51,16 +51,6 @@ def construction_lines(layers: Iterable[Layer]) -> dict[int, str]:
         if any(calls):
             found.update(_match(cls, peers, [[call for _, call in tier] for tier in calls]))
     return found
-
-
-def mentions_device_scope() -> bool:
-    """Whether the code that called the audit opens a `tf.device` scope anywhere."""
-    files = {frame.f_code.co_filename for frame in user_frames()}
-    return any(_mentions(file, ".device(") for file in files)
-
-
-def _mentions(file: str, text: str) -> bool:
-    return any(text in line for line in linecache.getlines(file))
 
 
 def _match(cls: type, peers: list[Layer], tiers: list[list[_Call]]) -> dict[int, str]:
@@ -144,7 +134,7 @@ def _scopes_near_the_caller(classes: Iterable[type]) -> list[list[tuple[str, _Ca
         tiers += [list(_calls_in(cell)) for cell in reversed(cells) if not cell.endswith("_launcher.py")]
     imported = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
     own = [file for file in imported if isinstance(file, str) and file.endswith(".py") and owner_of(file) == "user"]
-    return [*tiers, [entry for file in own[-MAX_FILES:] if _mentions(file, "keras") for entry in _calls_in(file)]]
+    return [*tiers, [entry for file in own[-MAX_FILES:] if mentions(file, "keras") for entry in _calls_in(file)]]
 
 
 def _is_users_function(value: object) -> bool:

@@ -6,32 +6,20 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from placement_audit.compat import tensorflow
 from placement_audit.compat.devices import is_eager_tensor
-from placement_audit.compat.frames import callers
-from placement_audit.compat.graph_building import is_metric_code
+from placement_audit.compat.graph_building import is_in_metric_code
 from placement_audit.compat.hooks import SCRATCH_GRAPH
-from placement_audit.compat.keras import Keras, adapter_for, loaded_kerases
+from placement_audit.compat.keras import loaded_kerases
 from placement_audit.compat.objects import will_make_metrics
 from placement_audit.compat.optimizers import BUILD_METHODS, unwrapped
-from placement_audit.compat.patch import Replacement, patched, unconverted
+from placement_audit.compat.patch import Replacement, all_patched, unconverted
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.tf_functions import default_graph, new_graph, release_name_scope
-from placement_audit.compat.types import DType, Graph, Model, Optimizer, TensorShape, Variable, is_framework_class
+from placement_audit.compat.tf_functions import release_name_scope, scratch_graph
+from placement_audit.compat.types import DType, Optimizer, TensorShape, Variable, is_framework_class
 from placement_audit.compat.variables import eager_variable, unallocated_variable
-from placement_audit.targets import Target
-from placement_audit.targets.target import has_working_non_legacy_optimizers
-from placement_audit.tracing.emulation import as_target
-from placement_audit.tracing.isolation import Snapshot, restoring_state
+from placement_audit.tracing.isolation import Snapshot
 
 _PASSED_ON = ("trainable", "name", "constraint", "synchronization", "aggregation")
-
-
-def scratch_graph() -> contextlib.AbstractContextManager[Graph]:
-    """Enter a graph in which an initial value is described, without computing it or adding ops to the step."""
-    # The variable hook takes the plain name for eager execution, so a graph made during a trace needs another.
-    name = SCRATCH_GRAPH if tf.executing_eagerly() else f"{SCRATCH_GRAPH}_in_a_trace"
-    return new_graph(name).as_default()
 
 
 class VariableMaker:
@@ -56,7 +44,7 @@ class VariableMaker:
         initial = kwargs["initial_value"]
         symbolic = isinstance(initial, tf.Tensor) and not is_eager_tensor(initial)
         left_ops_behind = symbolic and not getattr(initial.graph, "name", "").startswith(SCRATCH_GRAPH)
-        self.needs_retrace |= left_ops_behind or not (self._slots or _is_for_a_metric())
+        self.needs_retrace |= left_ops_behind or not (self._slots or is_in_metric_code())
         if symbolic or self._slots:
             shape, dtype = _type_of(initial, kwargs.get("shape"), kwargs.get("dtype"))
             if symbolic or shape.rank != 0:
@@ -81,10 +69,6 @@ class VariableMaker:
         return variable
 
 
-def _is_for_a_metric() -> bool:
-    return any(is_metric_code(frame.f_code.co_filename) for frame in callers())
-
-
 def _type_of(initial: object, shape: object, dtype: object) -> tuple[TensorShape, DType]:
     if shape is None or dtype is None:
         with scratch_graph():
@@ -93,27 +77,7 @@ def _type_of(initial: object, shape: object, dtype: object) -> tuple[TensorShape
     return tf.TensorShape(shape), tf.as_dtype(dtype)
 
 
-def optimizer_on(model: Model, target: Target) -> Optimizer | None:
-    """The model's optimizer, or a new one where the name given to `compile` means another class on `target`."""
-    with as_target(target), restoring_state():
-        return adapter_for(model).optimizer_on_target(model)
-
-
-def keeps_non_legacy_optimizers(target: Target) -> bool:
-    """Whether `compile` leaves a non-legacy optimizer as it is, and it works, on `target`."""
-    is_swapped = target.is_arm_mac and tensorflow.compile_swaps_optimizers_on_apple_silicon()
-    return has_working_non_legacy_optimizers(target) and not is_swapped
-
-
-def optimizer_name(optimizer: Optimizer | None) -> str | None:
-    if optimizer is None:
-        return None
-    cls = type(unwrapped(optimizer))
-    return f"legacy.{cls.__name__}" if is_framework_class(cls) and ".legacy." in cls.__module__ else cls.__name__
-
-
-@contextlib.contextmanager
-def unallocated_slots(snapshot: Snapshot, maker: VariableMaker) -> Iterator[None]:
+def unallocated_slots(snapshot: Snapshot, maker: VariableMaker) -> contextlib.AbstractContextManager[None]:
     """Have each optimizer that is used in the block make its slots through `maker`."""
     prepared: set[int] = set()
     metrics_unbuilt = any(map(will_make_metrics, snapshot.objects))
@@ -136,18 +100,12 @@ def unallocated_slots(snapshot: Snapshot, maker: VariableMaker) -> Iterator[None
             maker.needs_retrace |= hasattr(optimizer, "inner_optimizer") or not is_framework_class(type(optimizer))
         return original(optimizer, *args, **kwargs)
 
-    with contextlib.ExitStack() as stack:
-        for keras in loaded_kerases():
-            for replacement in _patches_for_slots(keras, update):
-                stack.enter_context(patched(*replacement))
-        yield
-
-
-def _patches_for_slots(keras: Keras, update: Callable[..., Any]) -> Iterator[Replacement]:
-    if keras.major == 3:  # early releases compute a metric's zeros in the step's graph
-        yield keras.api.metrics.Metric, "add_variable", _add_metric_variable
-    for cls, method in keras.optimizer_entry_points():
-        yield cls, method, update
+    replacements: list[Replacement] = []
+    for keras in loaded_kerases():
+        replacements += [(*entry_point, update) for entry_point in keras.optimizer_entry_points()]
+        if keras.major == 3:  # early releases compute a metric's zeros in the step's graph
+            replacements.append((keras.api.metrics.Metric, "add_variable", _add_metric_variable))
+    return all_patched(replacements)
 
 
 def _add_metric_variable(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +122,7 @@ def _building(
 
     @unconverted
     def build_without_allocating(*args: Any, **kwargs: Any) -> Any:
-        graph = default_graph()
+        graph = tf.compat.v1.get_default_graph()
         eager = tf.executing_eagerly()
         # Most releases fill a tensor with zeros before they ask for the variable. The user's own `build` may keep one.
         describes = method == "build" and is_framework_class(type(inner))

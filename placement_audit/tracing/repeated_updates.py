@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from placement_audit.compat import graph_building, optimizers
 from placement_audit.compat.keras import loaded_kerases
-from placement_audit.compat.patch import patched
+from placement_audit.compat.patch import all_patched
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.tf_functions import default_graph
 from placement_audit.compat.types import Optimizer, Tensor, Variable, Weight, is_stock_module
 from placement_audit.compat.variables import handle_of, mark_as_used, storage
 from placement_audit.tracing.op_provenance import OriginRecorder
@@ -22,17 +21,13 @@ from placement_audit.tracing.op_provenance import OriginRecorder
 ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop", "SGD")
 
 
-@contextlib.contextmanager
-def updates_copied(origins: OriginRecorder | None = None) -> Iterator[None]:
+def updates_copied(origins: OriginRecorder | None = None) -> contextlib.AbstractContextManager[None]:
     """Copy updates in this thread. The graph is the same as without, node for node."""
     apis = [keras.api.optimizers for keras in loaded_kerases() if keras.major == 3]
     classes = [getattr(api, name) for api in apis for name in ELEMENTWISE if hasattr(api, name)]
     copier = _UpdateCopier(classes, origins)
-    with contextlib.ExitStack() as stack:
-        for cls in classes:
-            if "update_step" in vars(cls) and is_stock_module(cls.update_step.__module__):
-                stack.enter_context(patched(cls, "update_step", copier.update_step))
-        yield
+    stock = [cls for cls in classes if "update_step" in vars(cls) and is_stock_module(cls.update_step.__module__)]
+    return all_patched((cls, "update_step", copier.update_step) for cls in stock)
 
 
 class _UpdateCopier:
@@ -46,7 +41,7 @@ class _UpdateCopier:
         self, original: Callable[..., object], optimizer: Optimizer, gradient: Tensor, variable: Variable, rate: object
     ) -> object:
         update = functools.partial(original, optimizer, gradient, variable, rate)
-        graph = default_graph()
+        graph = tf.compat.v1.get_default_graph()
         is_dense = isinstance(gradient, tf.Tensor) and gradient.shape.rank is not None
         if type(optimizer) not in self._classes or not is_dense or not graph_building.can_replay_in(graph, gradient):
             return update()

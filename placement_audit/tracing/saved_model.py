@@ -8,11 +8,13 @@ import json
 import os
 import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from placement_audit.compat.errors import LEGACY_OPTIMIZER_LOADING, is_legacy_loading_fault
 from placement_audit.compat.frames import as_audit_error, callers, describe, owner_of
 from placement_audit.compat.keras import (
     JIT_IS_EXPLICIT,
@@ -23,12 +25,14 @@ from placement_audit.compat.keras import (
     keras_of,
     major_of,
 )
-from placement_audit.compat.patch import patch
-from placement_audit.compat.types import KERAS_PACKAGES, is_stock
+from placement_audit.compat.layers import children
+from placement_audit.compat.patch import patch, patched
+from placement_audit.compat.types import KERAS_PACKAGES, Config, Model, is_stock
 from placement_audit.errors import AuditError
 
 MAX_CONFIG_BYTES = 256 * 2**20  # bytes of JSON that describe the layers; ResNet50's is 0.2 MB
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_SHORT_LOSSES = ("mse", "mae", "mape", "msle")  # Keras 3 writes these names to .h5 files, and cannot read them back
 _UNKNOWN_OBJECT = re.compile(
     r"Could not locate (?:class|function) '(\w+)'"
     r"|Unknown (?:[\w ]+): '?([\w>.]+)|Cannot deserialize object of type `(\w+)`"
@@ -63,7 +67,7 @@ def load(path: str | os.PathLike[str], unsafe: bool = False, custom_objects: dic
         keras = _keras_for(saved_with, file)
         require_tensorflow_backend(keras.api)
         importlib.import_module("placement_audit.rewrites")  # registers the layers that `fix` saves
-        model = keras.load_model(str(file), custom_objects or {}, safe=not unsafe, is_hdf5=kind == "hdf5")
+        model = _load_keras_model(keras, str(file), custom_objects or {}, safe=not unsafe, is_hdf5=kind == "hdf5")
         vars(model)[JIT_IS_EXPLICIT] = True  # a file holds the resolved `jit_compile`, and loads so on the target too
         return model
     except AuditError:
@@ -72,13 +76,35 @@ def load(path: str | os.PathLike[str], unsafe: bool = False, custom_objects: dic
         raise AuditError(_why_not(file, error)) from error
 
 
+def _load_keras_model(keras: Keras, path: str, custom_objects: Config, *, safe: bool, is_hdf5: bool) -> Any:
+    """`keras.models.load_model`, with workarounds for the files that this Keras writes and cannot read."""
+    is_keras_3_hdf5 = is_hdf5 and keras.major == 3
+    known = {name: keras.api.losses.get(name) for name in _SHORT_LOSSES if is_keras_3_hdf5} | custom_objects
+    with patched(keras.Model, "compile_from_config", _compile_from_config):
+        model = keras.api.models.load_model(path, known or None, safe_mode=safe)
+    if is_keras_3_hdf5 and getattr(model, "optimizer", None) is not None:
+        # Keras can leave it built for no variables, and then refuses to train.
+        model.optimizer = model.optimizer.from_config(model.optimizer.get_config())
+    return model
+
+
+def _compile_from_config(original: Callable[[Model, Config], None], model: Model, config: Config) -> None:
+    try:
+        original(model, config)
+    except AttributeError as error:
+        if not is_legacy_loading_fault(error):
+            raise
+        # The model is compiled by now, and only the optimizer's state is left to restore.
+        warnings.warn(f"The optimizer was loaded without its state. {LEGACY_OPTIMIZER_LOADING}", stacklevel=1)
+
+
 @contextlib.contextmanager
 def unsaved_arguments_lost(subject: object) -> Iterator[None]:
     """For a block, undo `use_cudnn=False` in the layers that loading makes from a config: Keras 3 leaves it out."""
     pending: list[Any] = [subject] if keras_of(subject) else []
     with contextlib.ExitStack() as stack:
         for layer in (each for each in pending if is_stock(type(each))):
-            pending += adapter_for(layer).sublayers(layer)
+            pending += children(layer)
             if getattr(layer, "use_cudnn", None) is False and "use_cudnn" not in layer.get_config():
                 stack.callback(setattr, layer, "use_cudnn", False)
                 layer.use_cudnn = "auto"

@@ -180,7 +180,7 @@ def _spec_of(leaf: object, keras: Keras) -> Any:
     if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
         return tf.type_spec_from_value(leaf)
     if isinstance(leaf, tf.Tensor | tf.Variable):
-        casts = leaf.dtype.is_floating and keras.casts_float_tensors
+        casts = leaf.dtype.is_floating and keras.major == 3  # Keras 2 casts only arrays
         return tf.TensorSpec(leaf.shape, floatx if casts else leaf.dtype)
     if isinstance(leaf, list):
         leaf = np.asarray(leaf) if not hasattr(leaf[0], "__len__") else _as_array(leaf)

@@ -15,6 +15,7 @@ from typing import Any, get_args
 from placement_audit.compat import devices, objects
 from placement_audit.compat.frames import as_audit_error
 from placement_audit.compat.keras import Keras, keras_of
+from placement_audit.compat.keras_steps import step_call
 from placement_audit.compat.patch import patched
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
@@ -24,12 +25,13 @@ from placement_audit.graph.trace import REMAPPER_SWITCH, Step, Trace, device_nam
 from placement_audit.targets import Target
 from placement_audit.targets.target import XLA_ON_EVERY_GPU
 from placement_audit.tracing.build_ir import describe_trace
+from placement_audit.tracing.eager_step import EagerStep
 from placement_audit.tracing.emulation import as_target
 from placement_audit.tracing.inputs import build_if_unbuilt, inferred_batch
 from placement_audit.tracing.isolation import Snapshot
 from placement_audit.tracing.repeated_updates import updates_copied
 from placement_audit.tracing.saved_model import load, require_tensorflow_backend
-from placement_audit.tracing.session import EagerStep, capturing, first_function_call, functions_traced
+from placement_audit.tracing.session import capturing, functions_traced
 from placement_audit.tracing.specs import Batch
 
 
@@ -189,11 +191,7 @@ class _ModelStep:
         with capturing(self.target, model, model=model, taken=taken) as capture:
             if eager:
                 objects.amend_compilation(model, jit_compile=False)
-            call = first_function_call(self.keras.step_call(model, step, batch))
-            if call is None:
-                raise AuditError(f'The {step} function of "{model.name}" calls no tf.function, so there is no graph.')
-            function, args, kwargs = call
-            args = self.keras.traced_arguments(args)
+            function, args, kwargs = step_call(model, step, batch.spec, batch.first)
             with updates_copied(capture.origins) if copy_updates else contextlib.nullcontext():
                 concrete = capture.concrete(function, args, kwargs)
             given = tf.nest.flatten(args)

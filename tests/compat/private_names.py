@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 def _member_uses(file, modules, owner, name):
     expression = ast.unparse(owner)
-    if _root(owner) in modules or re.fullmatch(r"self\.internal\('[\w.]+'\)", expression):
+    if _root(owner) in modules or re.fullmatch(r"(self|keras)\.internal\('[\w.]+'\)", expression):
         yield Use(file, "exact", expression, name)
     elif _PRIVATE.fullmatch(name) and name not in _NAMED_TUPLE and expression not in ("self", "cls", "os"):
         yield Use(file, "attribute", owner.id if isinstance(owner, ast.Name) else "", name)

@@ -6,7 +6,7 @@ import re
 from tests.compat.private_names import PACKAGE
 
 _ROW = re.compile(r"^\| `(\S+\.py)` \|.*\|(.*)\|$", re.MULTILINE)
-_PATCHERS = {"patch", "patched"}
+_PATCHERS = {"patch", "patched", "all_patched"}
 
 
 def patched_names(source):

@@ -25,20 +25,27 @@ from tests.requirements import keras_release
 pytestmark = pytest.mark.tensorflow
 
 KERAS = adapter_for(layers.Layer())
-# What the files for both Keras use of only one. A new such name fails in the other's job until it is listed here.
+# What only one Keras has. A new such name fails in the other's job until it is listed here.
 ONLY_IN = {
     2: {
-        *("keras2", "/engine/base_layer.py", "keras.src.engine.base_layer", "tf_keras.src.engine.base_layer"),
+        *("/engine/base_layer.py", "keras.src.engine.base_layer", "tf_keras.src.engine.base_layer"),
         *("_random_generator", "_variable", "keras.src.utils.object_identity"),
         *("_inbound_nodes_value", "_outbound_nodes_value", "_steps_per_execution"),
         *("_create_all_weights", "_exclude_from_weight_decay_names", "_hyper", "_slots"),
         *("_adapter", "_flat_arguments", "_single_positional_tensor_passed"),
+        *("_SEED_GENERATOR", "_BaseOptimizer", "can_jit_compile", "saving.legacy.hdf5_format", "_index_dict"),
+        *("_get_optimizer", "_is_compiled", "_nested_inputs", "_nested_outputs", "_set_trainable_state"),
+        *("_set_dtype_policy", "_trainable_weights", "_non_trainable_weights", "_get_save_spec", "utils.tf_utils"),
     },
     3: {
-        *("keras3", "op_replay", "/layers/layer.py", "/ops/operation.py"),
+        *("/layers/layer.py", "/ops/operation.py"),
         *("keras.src.layers.layer", "keras.src.ops.operation", "keras.src.backend.tensorflow.ops.nn", "_cpu_only"),
         *("_call_has_training_arg", "_compute_loss", "_deferred_initialize", "_functional"),
         *("_exclude_from_weight_decay_pattern", "_get_metrics_result_or_logs", "_flash_attention"),
+        *("backend.common.global_state", "GLOBAL_STATE_TRACKER", "optimizers.base_optimizer", "BaseOptimizer"),
+        *("legacy.saving.legacy_h5_format", "trainers.trainer", "model_supports_jit", "_resolve_auto_jit_compile"),
+        *("_inputs_struct", "_outputs_struct", "_build_shapes_dict", "_seed_generators"),
+        *("_trainable_variables", "_non_trainable_variables", "_trainable_variables_indices"),
     },
 }
 # Of earlier releases of Keras 3, and of Hugging Face's optimizer.
@@ -57,7 +64,7 @@ ABSENT = ONLY_IN[5 - KERAS.major] | OPTIONAL | NOT_NAMES
 ABSENT |= {name for name, release in SINCE_KERAS_3.items() if (3, 0) <= keras_release() < release}
 if keras_release() == (2, 16):  # AutoGraph converts tf-keras there, so its frames are in generated files
     ABSENT |= {"/engine/base_layer.py"}
-USES = sorted(use for path in COMPAT_FILES for use in uses_in(path) if not ABSENT & {use.file, use.name})
+USES = sorted(use for path in COMPAT_FILES for use in uses_in(path) if use.name not in ABSENT)
 
 
 @functools.cache
@@ -97,7 +104,7 @@ def exists(use):
         return is_in_source(use.name)
     if use.kind == "exact":
         module = importlib.import_module(f"placement_audit.compat.{use.file}")
-        return hasattr(eval(use.owner, {**vars(module), "self": KERAS}), use.name)
+        return hasattr(eval(use.owner, {**vars(module), "self": KERAS, "keras": KERAS}), use.name)
     if use.kind == "keras module":
         return f"{KERAS.package}.src.{use.name}" in sys.modules
     if use.kind == "module":

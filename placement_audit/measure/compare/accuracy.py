@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from placement_audit.compat.devices import unconverted
 from placement_audit.compat.keras import keras_of
 from placement_audit.compat.layers import named_layers, training_option
-from placement_audit.compat.patch import patched
+from placement_audit.compat.patch import patched, unconverted
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model
 from placement_audit.errors import AuditError

@@ -40,8 +40,9 @@ from placement_audit.support.garbage_collection import collector_paused
 from placement_audit.support.iterables import unique
 from placement_audit.targets import Target, resolve
 from placement_audit.tracing import op_provenance, trace_as_loaded
+from placement_audit.tracing.eager_step import as_eager
 from placement_audit.tracing.emulation import as_this_machine, emulate_in_all_threads
-from placement_audit.tracing.session import as_eager, functions_traced
+from placement_audit.tracing.session import functions_traced
 from placement_audit.transforms import gate
 from placement_audit.transforms.gate import as_rewritten, counterpart
 
