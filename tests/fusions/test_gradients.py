@@ -44,6 +44,29 @@ def test_sums_stay_where_one_side_may_be_broadcast(other):
     assert "Sum" not in gradients(product, [(None, 2), (None, 2)], [[(3, 2), (1, 2)]])
 
 
+def test_a_scalar_that_is_added_to_a_batch_of_matrices_gets_a_scalar_gradient():
+    import tensorflow as tf
+
+    def product(x, shift):
+        return x @ (tf.transpose(x, [0, 2, 1]) + shift)
+
+    assert gradients(product, [(None, None, 3), ()], [[(2, 2, 3), ()]])
+    assert gradients(product, [(None, 2, 3), ()], [[(2, 2, 3), ()]])
+
+
+def test_a_sum_whose_axes_are_made_constant_is_listed():
+    import tensorflow as tf
+
+    from tests.fusions.steps import run_twice, values
+
+    def total(x):
+        axes = tf.raw_ops.BroadcastGradientArgs(s0=[3], s1=tf.shape(x))[0]
+        return tf.reshape(tf.reduce_sum(x, axes), [3])
+
+    function = tf.function(total, input_signature=[tf.TensorSpec([None, 3])], autograph=False)
+    assert run_twice(function, [], [[values(2, 3)]]) == {"Sum": 1}
+
+
 @pytest.mark.keras3
 def test_regularizers_are_summed_in_bundles():
     import keras

@@ -152,6 +152,45 @@ def test_a_rate_that_float32_cannot_hold_is_not_given_to_the_kernel():
     assert "ResourceApplyRMSProp" not in train(keras.optimizers.RMSprop(1e-4, rho=0.9999999), shapes=SHAPES[:1])
 
 
+def test_an_average_with_no_memory_is_not_lost_in_the_kernels_rounding():
+    import keras
+    import tensorflow as tf
+
+    train(keras.optimizers.RMSprop(0.1, rho=0.0, epsilon=1e-12), gradient=lambda g: tf.where(g > 0.5, g, g * 1e-4))
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "Lamb"])
+def test_a_nan_stays_in_its_own_weight(name):
+    import keras
+
+    factors = iter([float("nan"), 1.0, 1.0, float("nan")])
+    optimizer = getattr(keras.optimizers, name)(0.1, use_ema=True)
+    train(optimizer, shapes=[(3, 4)] * 4, gradient=lambda g: g * next(factors))
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop", "Nadam", "Lamb", "Adagrad", "Adadelta"])
+def test_two_updates_in_a_step_with_the_state_between_them_returned(name):
+    import keras
+    import tensorflow as tf
+
+    from tests.fusions.steps import run_twice, values
+
+    weights, optimizer = keras.Variable(values(3, 4)), getattr(keras.optimizers, name)(0.1)
+    optimizer.build([weights])
+    state = [weights, *optimizer.variables]
+
+    @tf.function(autograph=False)
+    def step(gradient):
+        optimizer.apply([gradient], [weights])
+        between = [each.value.read_value() for each in state]
+        optimizer.learning_rate = optimizer.learning_rate * 0.5
+        optimizer.apply([gradient * weights], [weights])
+        return between
+
+    applied = run_twice(step, state, [[values(3, 4, seed=seed)] for seed in (1, 2)], rounding=1e-4)
+    assert sum(count for op, count in applied.items() if op.startswith("ResourceApply") and op != DESCENT) == 2
+
+
 def test_a_rate_in_the_look_ahead_alone_is_not_nesterovs_momentum():
     import tensorflow as tf
 

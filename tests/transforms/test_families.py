@@ -95,15 +95,34 @@ def test_a_grouped_volume_convolution_equals_one_for_each_group():
 
 
 @pytest.mark.once
-def test_a_scatter_into_a_16_bit_variable_checks_its_indices_on_the_cpu():
+@pytest.mark.parametrize("index", [-1, 3])
+@pytest.mark.parametrize("use", ["scatter", "gather", "gather_nd", "update", "update of distinct rows"])
+def test_a_replaced_op_on_a_variable_checks_its_indices_on_the_cpu(use, index):
     import tensorflow as tf
 
     from tests.fusions.steps import fusing
 
-    table = tf.Variable(floats(3, 2).astype("float16"))
-    add = tf.function(lambda rows: table.scatter_nd_add(rows, tf.ones([1, 2], "float16")), autograph=False)
-    with fusing(only="variables"), pytest.raises(tf.errors.InvalidArgumentError, match="An index is out of range"):
-        add(tf.constant([[3]]))
+    table, slot = (tf.Variable(floats(3, 3)) for _ in range(2))
+    half = tf.Variable(floats(3, 3).astype("float16"))
+
+    def update(rows):
+        return tf.raw_ops.ResourceSparseApplyKerasMomentum(
+            var=table.handle, accum=slot.handle, lr=0.1, grad=tf.ones([3, 3]), indices=rows, momentum=0.9
+        )
+
+    uses = {
+        "scatter": lambda rows: half.scatter_nd_add(rows[:, None], tf.ones([3, 3], "float16")),
+        "gather": lambda rows: tf.raw_ops.ResourceGather(
+            resource=table.handle, indices=rows, dtype="float32", batch_dims=1
+        ),
+        "gather_nd": lambda rows: half.gather_nd(rows[:, None]),
+        "update": lambda rows: [update(rows), ()][1],
+        "update of distinct rows": lambda rows: [update(tf.unique(rows).y), ()][1],
+    }
+    function, start = tf.function(uses[use], autograph=False), table.numpy()
+    with fusing(only=("variables", "optimizers")), pytest.raises(tf.errors.OpError, match="An index is out of range"):
+        function(tf.constant([0, 1, index]))
+    np.testing.assert_array_equal(table, start)
 
 
 def running_state(series):

@@ -53,7 +53,7 @@ _register(
     bound="float32 weights, and decay rates up to 0.9999",
     differs=(
         "a decay rate is rounded to float32 before it is taken from 1, which for 0.999 moves an average by 0.0013%; "
-        "in RMSprop without momentum, a NaN in one weight's step reaches the other weights of its shape"
+        "once a squared gradient overflows, a weight that would never move again can become NaN"
     ),
     example=optimizers.example,
 )

@@ -130,10 +130,13 @@ def _increase(make: Maker, found: Found) -> list[Term]:
 
 
 def _blend(make: Maker, found: Found) -> list[Term]:
-    """A moving average is what the kernel for momentum does to its velocity."""
+    """It is what the kernel for momentum does to its velocity. Averages of one shape share a weight that none reads."""
     weight, rest = _scalar_and_rest(make, _change(found))
-    operands = found["var"], make("Neg", weight), rest, found["rate"]
-    return [make.with_spare(rest, lambda spare: make("ResourceApplyKerasMomentum", spare, *operands))]
+    key = rest.shape, make.beside.device
+    spare, last = make.flow.shared.get(key) or make.scratch(rest)
+    kernel = make("ResourceApplyKerasMomentum", spare, found["var"], make("Neg", weight), rest, found["rate"])
+    make.flow.shared[key] = spare, kernel
+    return [make.flow.wait(kernel, [last])]
 
 
 def _descent(make: Maker, found: Found) -> list[Term]:
@@ -152,12 +155,12 @@ def _scalar_and_rest(make: Maker, term: Term) -> tuple[Term, Term]:
 
 def _factored(make: Maker, term: Term, depth: int = 3) -> tuple[Term | None, Term]:
     """A product or quotient as a scalar, or None, times the rest."""
-    if term.op in RESHAPES and len(term.readers) == 1 and term.shape and is_static(term.shape):
+    if not depth or not term.shape or len(term.readers) > 1 or term.is_held or term.device != make.beside.device:
+        return None, term
+    if term.op in RESHAPES and is_static(term.shape):
         rate, inner = _factored(make, term.inputs[0], depth)
         return (rate, make("Reshape", inner, static_sizes(term), shape=term.shape)) if rate else (None, term)
-    if not depth or term.op not in ("Mul", "RealDiv") or len(term.readers) > 1 or not term.shape:
-        return None, term
-    if term.device != make.beside.device or (term.op == "RealDiv" and term.inputs[0].shape == ()):
+    if term.op not in ("Mul", "RealDiv") or (term.op == "RealDiv" and term.inputs[0].shape == ()):
         return None, term
     (left, first), (right, second) = (
         (x, None) if x.shape == () else _factored(make, x, depth - 1) for x in term.inputs

@@ -118,12 +118,15 @@ class Term:
     def is_pinned(self) -> bool:
         return self.flow.body.is_pinned(self.node)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether it waits for something, such as a check. TensorFlow's gradients wait only to save memory."""
+        return bool(self.controls) and self.op in PURE and (self.op == "Identity" or "gradient" not in self.name)
+
     def past(self, *ops: str) -> Term:
         """What this is a copy of, also by way of these ops."""
-        term = self
-        while term.op == "Identity" or term.op in ops or (term.op == "Cast" and term.attrs["SrcT"] == term.dtype):
-            term = term.inputs[0]
-        return term
+        is_copy = self.op == "Identity" or self.op in ops or (self.op == "Cast" and self.attrs["SrcT"] == self.dtype)
+        return self.inputs[0].past(*ops) if is_copy and not self.is_held else self
 
     def write_among(self, neighbours: Iterable[Term]) -> Term | None:
         """For a read: the write before it, among its `controls`, or the one after it, among its `waiters`."""
@@ -368,11 +371,3 @@ class Maker:
         handle = self("VarHandleOp", shape=(), dtype="float32", shared_name=ANONYMOUS.encode())
         handle.producer.node.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
         return handle, self("AssignVariableOp", handle, value)
-
-    def with_spare(self, like: Term, kernel: Callable[[Term], Term]) -> Term:
-        """For a kernel that wants one variable more than is needed. Those of one static shape take turns with it."""
-        key = like.shape, self.beside.device
-        handle, last = self.flow.shared.get(key) or self.scratch(like)
-        made = self.flow.wait(kernel(handle), [last])
-        self.flow.shared[key] = handle, made
-        return made

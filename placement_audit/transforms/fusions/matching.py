@@ -55,7 +55,7 @@ class Pattern:
                 yield found
             return
         op, operands = _spelled(term)
-        if (self.op and op != self.op) or (self.test and not self.test(term, found)):
+        if (self.op and (op != self.op or term.is_held)) or (self.test and not self.test(term, found)):
             return
         found = {**found, self.name: term} if self.name else found
         if self.choices:

@@ -71,6 +71,7 @@ _NEW_DELTAS = _average("accum_update", call("Square", Pattern("delta")))
 _ABSENT = {"beta1_power": 0.0, "beta2_power": 0.0, "lr": 1.0, "momentum": 0.0}  # for inputs that a formula lacks
 # A kernel takes a decay rate and subtracts it from 1 in float32, where Keras subtracts in Python.
 _MAX_RATE_ERROR = 2e-4  # relative; it lets 0.9999 pass
+_MIN_RHO = 0.01  # RMSprop's kernel adds and subtracts the old average, so its rounding grows as 1 / rho
 
 
 def _decay_of(weight: Term) -> Term | float:
@@ -152,12 +153,12 @@ def _momentum(make: Maker, found: Found) -> list[Term]:
 
 
 def _rmsprop(make: Maker, found: Found) -> list[Term]:
-    """The kernel wants a variable for the momentum even where that is 0, and Keras then has none."""
-
-    def kernel(velocity: Term) -> Term:
-        return _kernel(make, "CenteredRMSProp" if "mg" in found else "RMSProp", found, mom=velocity)
-
-    return [kernel(found["mom"]) if "mom" in found else make.with_spare(found["grad"], kernel)]
+    """The kernel reads a momentum even where its rate is 0, so weights that shared one would share their NaNs."""
+    require((found["rho"].number or 0) >= _MIN_RHO)
+    velocity, *filled = [found["mom"]] if "mom" in found else make.scratch(found["grad"])
+    return [
+        make.flow.wait(_kernel(make, "CenteredRMSProp" if "mg" in found else "RMSProp", found, mom=velocity), filled)
+    ]
 
 
 def _adagrad(make: Maker, found: Found) -> list[Term]:
@@ -208,7 +209,7 @@ def fuse_updates(flow: Dataflow) -> None:
 def example(draw: Draw) -> tuple[Any, ...]:
     """One update for each kernel, and for each way of using it, so that `selftest` tries them all."""
     shape = draw.integer(2, 5), draw.integer(2, 5)
-    held = [tf.Variable(draw.floats(shape, 1, 2, plain=True)) for _ in range(32)]
+    held = [tf.Variable(draw.floats(shape, 1, 2, plain=True)) for _ in range(30)]
 
     def update(g: Tensor) -> list[Tensor]:
         g, fresh = tf.ensure_shape(g, shape), iter(held)
@@ -236,8 +237,7 @@ def example(draw: Draw) -> tuple[Any, ...]:
         velocity, ahead = (changed("assign", lambda old: old * 0.9 - g * 0.5) for _ in range(2))
         changed("assign_add", lambda _: velocity)
         changed("assign_add", lambda _: ahead * 0.9 - g * 0.5)
-        for _ in range(2):  # they share a spare variable
-            descend(0.5 * g / tf.sqrt(average(square) + 0.3))
+        descend(0.5 * g / tf.sqrt(average(square) + 0.3))
         increment = 0.5 * g / tf.sqrt(average(square) - tf.square(average(g)) + 4.0)
         descend(changed("assign", lambda old: 0.9 * old + increment))
         descend(0.5 * g / tf.sqrt(changed("assign_add", lambda _: square) + 0.3))

@@ -28,12 +28,11 @@ def drop_needless_sums(flow: Dataflow) -> None:
         with flow.attempt():
             require(total.dtype in FLOATS)
             summed = _broadcast_axes(own, other)
-            if own == () and gradient.op == "BatchMatMulV2" and _is_of_weights(gradient):
+            if own == () and _is_of_weights(gradient, other or ()):
                 flow.replace(total, _one_product(gradient))
             elif summed:
                 shape = gradient.shape and tuple(size for i, size in enumerate(gradient.shape) if i not in summed)
                 flow.replace(total, Maker(total)("Sum", gradient, summed, shape=shape))
-                continue
             else:
                 flow.replace(term if gradient.shape == term.shape else total, gradient)
             flow.applied(total)
@@ -48,8 +47,11 @@ def _broadcast_axes(own: Dims | None, other: Dims | None) -> tuple[int, ...]:
     return tuple(axis for axis, (mine, theirs) in enumerate(pairs) if mine == 1 and theirs != 1)
 
 
-def _is_of_weights(products: Term) -> bool:
-    return bool(products.attrs["adj_x"] and not products.attrs["adj_y"] and all((products.shape or [None])[-2:]))
+def _is_of_weights(products: Term, batch: Dims) -> bool:
+    """Whether it is a batch of gradients of one matrix, whose size is known."""
+    shape = products.shape or ()
+    is_batch = products.op == "BatchMatMulV2" and len(shape) == len(batch) + 2 and all(shape[-2:])
+    return bool(is_batch and products.attrs["adj_x"] and not products.attrs["adj_y"])
 
 
 def _one_product(products: Term) -> Term:

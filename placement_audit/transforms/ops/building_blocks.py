@@ -126,6 +126,11 @@ def within(indices: Tensor, limits: Tensor, lowest: int = 0) -> Tensor:
         return tf.identity(indices)
 
 
+def points_within(points: Tensor, shape: Tensor) -> Tensor:
+    """Like `within`, for indices whose last axis runs over the first axes of a tensor."""
+    return within(points, shape[: tf.shape(points)[-1]])
+
+
 def slice_axis(x: Tensor, axis: int, start: Size, stop: Size, step: int | None = None) -> Tensor:
     return x[(*[slice(None)] * axis, slice(start, stop, step))]
 

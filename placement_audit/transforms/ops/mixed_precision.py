@@ -8,7 +8,7 @@ from collections.abc import Callable
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw, random_case, same_shape
 from placement_audit.transforms.op import Op, Refusal
-from placement_audit.transforms.ops.building_blocks import arguments_of, fraction, run, widen, within
+from placement_audit.transforms.ops.building_blocks import arguments_of, fraction, points_within, run, widen, within
 from placement_audit.transforms.registry import op_rewrite
 
 _SIXTEEN_BITS = ("float16", "bfloat16")
@@ -52,7 +52,7 @@ def through_float32(op: Op, *inputs: Tensor) -> list[Tensor]:
     arguments = arguments_of(op, list(map(widen, inputs)))
     if "Scatter" in op.type:
         shape = arguments["shape"] if "shape" in arguments else tf.shape(arguments["tensor"])
-        arguments["indices"] = within(arguments["indices"], shape[: tf.shape(arguments["indices"])[-1]])
+        arguments["indices"] = points_within(arguments["indices"], shape)
     elif op.type == "ReverseSequence":
         steps = tf.shape(arguments["input"])[op.attrs["seq_dim"]]
         arguments["seq_lengths"] = within(arguments["seq_lengths"], steps + 1)

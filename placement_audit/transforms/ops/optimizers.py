@@ -13,7 +13,7 @@ from typing import Any
 from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import arguments_of, crash_rewrite, run
+from placement_audit.transforms.ops.building_blocks import arguments_of, crash_rewrite, run, within
 from placement_audit.transforms.registry import op_rewrite
 
 _Values = SimpleNamespace  # an op's inputs and attrs by name, with each variable's value in place of its handle
@@ -142,14 +142,17 @@ def _dense(op: Op, *tensors: Tensor) -> None:
 
 def _sparse(op: Op, *tensors: Tensor) -> None:
     given = arguments_of(op, tensors)
+    shape = tf.raw_ops.VariableShape(input=given["var"], out_type=tf.int64)  # a read would copy the whole table
+    with tf.device("CPU"):
+        checked = within(given["indices"], shape[0])
 
     def update_rows(ids: Tensor, grad: Tensor) -> None:
         _update(op, given | {"indices": ids, "grad": grad}, "ResourceGather", "ResourceScatterUpdate")
 
     if op.inputs["indices"][0].distinct:  # as Keras makes them
-        update_rows(given["indices"], given["grad"])
+        update_rows(checked, given["grad"])
     else:
-        _in_rounds(update_rows, given["indices"], given["grad"])
+        _in_rounds(update_rows, checked, given["grad"])
 
 
 def _in_rounds(update_rows: Callable[[Tensor, Tensor], None], ids: Tensor, grad: Tensor) -> None:

@@ -8,7 +8,7 @@ from placement_audit.compat.lazy import Tensor, np, tf
 from placement_audit.compat.types import DType
 from placement_audit.transforms.cases import Case, Draw
 from placement_audit.transforms.op import Op
-from placement_audit.transforms.ops.building_blocks import crash_rewrite, run, widen, within
+from placement_audit.transforms.ops.building_blocks import crash_rewrite, points_within, run, widen, within
 from placement_audit.transforms.registry import function_rewrite, op_rewrite
 
 if TYPE_CHECKING:
@@ -37,9 +37,11 @@ def _gather_case(draw: Draw) -> Case:
     defects=("gather-batch-dims",),
 )
 def gather(op: Op, resource: Tensor, indices: Tensor) -> Tensor:
-    given = {"params": _read(resource, op.attrs["dtype"]), "indices": indices}
-    axis = op.attrs.get("batch_dims")
-    return run("GatherNd", given) if axis is None else run("GatherV2", given, axis=axis, batch_dims=axis)
+    table = _read(resource, op.attrs["dtype"])
+    if op.type == "ResourceGatherNd":
+        return tf.raw_ops.GatherNd(params=table, indices=points_within(indices, tf.shape(table)))
+    axis = op.attrs["batch_dims"]
+    return tf.raw_ops.GatherV2(params=table, indices=within(indices, tf.shape(table)[axis]), axis=axis, batch_dims=axis)
 
 
 def _scatter_case(draw: Draw) -> Case:
@@ -62,7 +64,7 @@ def scatter(op: Op, resource: Tensor, indices: Tensor, updates: Tensor) -> None:
     if "Nd" not in op.type:  # which also takes one scalar for all the rows
         updates = tf.broadcast_to(updates, tf.concat([tf.shape(indices), tf.shape(value)[1:]], 0))
         indices = tf.expand_dims(indices, -1)
-    indices = within(indices, tf.shape(value)[: tf.shape(indices)[-1]])
+    indices = points_within(indices, tf.shape(value))
     kind = op.type.removeprefix("ResourceScatter").removeprefix("Nd")
     result = run(f"TensorScatter{kind}", {"tensor": widen(value), "indices": indices, "updates": widen(updates)})
     _assign(resource, tf.cast(result, value.dtype))

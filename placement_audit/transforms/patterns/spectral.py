@@ -201,17 +201,20 @@ def _constant(serialized: bytes) -> Pair:
     return Pair(tf.constant(value.real), tf.constant(value.imag))
 
 
-def _example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
+def _example(draw: Draw) -> tuple[Any, ...]:
+    """The reference is in float64, since in float32 the CPU's transforms of TensorFlow 2.13 are the less exact ones."""
     length, frame = draw.integer(24, 40), draw.integer(6, 12)
 
-    def filtered(audio: Tensor, gains: Tensor) -> list[Tensor]:
+    def filtered(audio: Tensor, gains: Tensor, dtype: str = "float32") -> list[Tensor]:
         audio, gains = tf.ensure_shape(audio, [None, length]), tf.ensure_shape(gains, [frame // 2 + 1])
-        spectrum = tf.signal.stft(audio, frame, 3, frame) * tf.cast(gains, _COMPLEX)
+        spectrum = tf.signal.stft(tf.cast(audio, dtype), frame, 3, frame)
+        spectrum *= tf.cast(gains, spectrum.dtype)
         results = [tf.abs(spectrum), tf.signal.irfft(spectrum, [frame]), tf.math.imag(tf.signal.fft2d(spectrum))]
-        return [*results, *map(tf.convert_to_tensor, tf.gradients(list(map(tf.tanh, results)), [audio, gains]))]
+        gradients = tf.gradients(list(map(tf.tanh, results)), [audio, gains])
+        return [tf.cast(tf.convert_to_tensor(each), "float32") for each in (*results, *gradients)]
 
-    audio = draw.floats((draw.batch(), length), -0.1, 0.1, plain=True)
-    return filtered, [audio, draw.floats([frame // 2 + 1], plain=True)]
+    arrays = draw.floats((draw.batch(), length), -0.1, 0.1, plain=True), draw.floats([frame // 2 + 1], plain=True)
+    return filtered, arrays, tf.function(lambda audio, gains: filtered(audio, gains, "float64"), autograph=False)
 
 
 @function_rewrite(
