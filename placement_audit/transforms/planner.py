@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import networkx
-from networkx.algorithms.flow import boykov_kolmogorov
-
 from placement_audit.graph.cost import Costs
+from placement_audit.support.iterables import reachable
 
 Choice = Literal["leave", "replace", "move"]
 GPU, CPU = "<GPU>", "<CPU>"  # as an end of a link: something that is on that device, whatever is chosen
+
+_Edge = tuple[tuple[Hashable, Hashable], float]  # its start and end, and its capacity
 
 _TIE = 1.05  # the estimates cannot tell plans this close apart, so the one with no needless fallback is taken
 _TICKS = 1e9  # in a second. Whole numbers keep the flow exact
@@ -157,16 +157,21 @@ def _regions(graph: PricedGraph, changed: set[str]) -> Iterator[PricedGraph]:
         return end if end in changed or end in (GPU, CPU) else graph.ops[end].device("leave")
 
     links = [Link(tuple(map(kept, ends)), price) for ends, price in graph.links if not changed.isdisjoint(ends)]
-    groups: networkx.utils.UnionFind[str] = networkx.utils.UnionFind()
-    for link in links:
-        groups.union(*changed.intersection(link.ends))
-    ops: dict[str, dict[str, Options]] = defaultdict(dict)
-    shared: dict[str, list[Link]] = defaultdict(list)
-    for name in sorted(changed):
-        ops[groups[name]][name] = graph.ops[name]
-    for link in links:
-        shared[groups[next(end for end in link.ends if end in changed)]].append(link)
-    return (PricedGraph(members, shared[group]) for group, members in ops.items())
+    links_of: dict[str, list[int]] = defaultdict(list)
+    for number, link in enumerate(links):
+        for name in changed.intersection(link.ends):
+            links_of[name].append(number)
+    unvisited, seen = dict(enumerate(links)), set[str]()
+
+    def neighbours(name: str) -> list[str]:
+        crossed = [unvisited.pop(number) for number in links_of[name] if number in unvisited]
+        return [end for link in crossed for end in link.ends if end in changed]
+
+    for start in (name for name in sorted(changed) if name not in seen):
+        members = list(reachable([start], neighbours))
+        seen.update(members)
+        shared = sorted({number for name in members for number in links_of[name]})
+        yield PricedGraph({name: graph.ops[name] for name in members}, [links[number] for number in shared])
 
 
 def _cheapest(graph: PricedGraph, rates: Rates) -> Choices:
@@ -224,22 +229,69 @@ class _Network:
         return None
 
     def _cut(self) -> set[str]:
-        capacities: dict[tuple[Hashable, Hashable], float] = defaultdict(int)
-        for name, preference in self._preference.items():
-            if name not in self._settled:
-                capacities[(GPU, name) if preference > 0 else (name, CPU)] += abs(preference)
-        for number, (ends, cost) in enumerate(self._links):
-            for edge, capacity in _edges(number, ends, cost):
-                capacities[edge] += capacity
-        flow: networkx.DiGraph[Hashable] = networkx.DiGraph()
-        flow.add_weighted_edges_from(((*edge, capacity) for edge, capacity in capacities.items()), "capacity")
-        if CPU not in flow or GPU not in flow:
-            return {name for name in flow if isinstance(name, str) and GPU not in flow}
-        _, side = boykov_kolmogorov(flow, GPU, CPU).graph["trees"]  # the second has all that can still reach the CPU
-        return {name for name in side if isinstance(name, str)}
+        free = {name: preference for name, preference in self._preference.items() if name not in self._settled}
+        edges: list[_Edge] = [((GPU, name) if gain > 0 else (name, CPU), abs(gain)) for name, gain in free.items()]
+        edges += [edge for number, (ends, cost) in enumerate(self._links) for edge in _edges(number, ends, cost)]
+        return free.keys() & _Flow(edges).cpu_side()
 
 
-def _edges(number: int, ends: set[str], cost: int) -> Iterator[tuple[tuple[Hashable, Hashable], float]]:
+class _Flow:
+    """The most that can flow from the GPU to the CPU, by push-relabel.
+
+    networkx takes longer to import, and to build its graph, than a small step takes to plan.
+    """
+
+    def __init__(self, edges: Iterable[_Edge]) -> None:
+        self._room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)  # by an edge's start, then its end
+        self._excess: dict[Hashable, float] = defaultdict(int)
+        for (start, end), capacity in edges:
+            if start == GPU:
+                self._excess[end] += capacity
+            elif end != GPU and start != CPU:
+                self._room[start][end] = self._room[start].get(end, 0) + capacity
+                self._room[end].setdefault(start, 0)
+
+    def cpu_side(self) -> set[Hashable]:
+        """One side of the cheapest cut: what can still send to the CPU once no more flows."""
+        while True:
+            heights = self._distances()
+            active = deque(node for node in reversed(heights) if self._excess[node] and node != CPU)
+            if not active:
+                return set(heights)
+            for _ in range(len(heights)):  # by then the heights have drifted from the distances
+                if active:
+                    active += self._discharge(active.popleft(), heights)
+
+    def _distances(self) -> dict[Hashable, int]:
+        """To the CPU, along edges that have room. The nearest come first."""
+        distances: dict[Hashable, int] = {CPU: 0}
+        found = list(distances)
+        for node in found:  # the list grows as it is read
+            for other in self._room[node]:
+                if other not in distances and self._room[other][node]:
+                    distances[other] = distances[node] + 1
+                    found.append(other)
+        return distances
+
+    def _discharge(self, node: Hashable, heights: dict[Hashable, int]) -> Iterator[Hashable]:
+        """Push the node's excess downhill, and raise it if some is left. Yields the nodes that now need a turn."""
+        exits, excess, uphill = self._room[node], self._excess, []
+        for other in [other for other, room in exits.items() if room and other in heights]:
+            if heights[other] >= heights[node]:
+                uphill.append(heights[other])
+            elif amount := min(exits[other], excess[node]):
+                if not excess[other] and other != CPU:
+                    yield other
+                exits[other] -= amount
+                self._room[other][node] += amount
+                excess[other] += amount
+                excess[node] -= amount
+        if excess[node] and uphill:
+            heights[node] = min(uphill) + 1
+            yield node
+
+
+def _edges(number: int, ends: set[str], cost: int) -> Iterator[_Edge]:
     """Edges whose cut costs `cost` just when the ends are not all on one side."""
     free = sorted(ends - {GPU, CPU})
     if not free or len(ends) == 1 or len(ends) - len(free) == 2:

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import networkx
 import pytest
 
 from placement_audit.transforms import planner
@@ -56,6 +57,17 @@ def test_the_cut_is_the_cheapest_of_all_plans():
     for graph in map(random_graph, range(300)):
         best = min(graph.price(choices).at(RATES) for choices in every_plan(graph))
         assert graph.price(planner._cheapest(graph, RATES)).at(RATES) == pytest.approx(best, abs=2e-8)
+
+
+def test_the_cut_of_a_large_network_is_as_cheap_as_networkxs():
+    for seed in range(30):
+        draw, nodes = random.Random(seed), [GPU, CPU, *range(60)]
+        edges = {tuple(draw.sample(nodes, 2)): draw.randint(1, 50) for _ in range(300)}
+        edges |= {draw.choice([(GPU, node), (node, CPU)]): draw.randint(1, 50) for node in nodes[2:]}
+        network = networkx.DiGraph([(*edge, {"capacity": capacity}) for edge, capacity in edges.items()])
+        side = planner._Flow(edges.items()).cpu_side()
+        cut = sum(capacity for (start, end), capacity in edges.items() if end in side and start not in side)
+        assert CPU in side and GPU not in side and cut == networkx.minimum_cut_value(network, GPU, CPU)
 
 
 def test_a_plan_departs_only_where_it_wins_with_the_rates_halved_or_doubled():

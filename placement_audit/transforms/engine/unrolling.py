@@ -6,16 +6,15 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import networkx
-
 from placement_audit.compat.graphs import NodeDef, attrs_of, callees, interface_of, is_stateful, must_compile
 from placement_audit.compat.lazy import Tensor
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import CALLS, LOOPS
 from placement_audit.graph.trace import Shape
+from placement_audit.support.iterables import reachable
 from placement_audit.transforms.engine import constants
-from placement_audit.transforms.engine.body import Body
+from placement_audit.transforms.engine.body import Body, node_name
 from placement_audit.transforms.engine.unrolled_nodes import (
     ListOps,
     NewNodes,
@@ -234,12 +233,14 @@ def _groups(body: Body) -> Iterator[list[Any]]:
     starts = {node.name: found for node in body.of_type(*LIST_MAKERS, *CALLS) if (found := _list_dtypes(body, node))}
     if not starts:
         return
-    ordered, sharing = body.in_order(), networkx.empty_graph(starts)
+    ordered, sharing = body.in_order(), {name: list[str]() for name in starts}
     for node in ordered:
         for reference in body.inputs(node):
-            if (source := reference.partition(":")[0]) in sharing and body.dtype(reference) == "variant":
-                sharing.add_edge(source, node.name)
-    for names in networkx.connected_components(sharing):
+            if (source := node_name(reference)) in sharing and body.dtype(reference) == "variant":
+                sharing[source].append(node.name)
+                sharing.setdefault(node.name, []).append(source)
+    for start in filter(sharing.__contains__, starts):
+        names = set(reachable([start], sharing.pop))
         group = [node for node in ordered if node.name in names]
         dtypes = {dtype for name in names for dtype in starts.get(name, ())}
         if len(group) == 1:  # a TensorArray that is filled with `unstack` leaves its first list unused
