@@ -14,7 +14,7 @@ import numpy as np
 from placement_audit.compat.devices import is_eager_tensor
 from placement_audit.compat.errors import private_imports
 from placement_audit.compat.frames import callers, is_ours, owner_of
-from placement_audit.compat.graphs import op_def
+from placement_audit.compat.graphs import is_list, op_def
 from placement_audit.compat.patch import Patch, patch, patched
 from placement_audit.compat.tensorflow import ops, tf
 
@@ -77,7 +77,7 @@ def edit_graph_ops(is_wanted: Callable[[str], bool], edit: Callable[[str, Argume
 
 def add_to_graph(op: str, arguments: Arguments) -> list[Any]:
     """Add an op that `intercept` saw to the current graph and to its gradient tapes, and return its outputs."""
-    definition: Any = op_def(op)
+    definition = op_def(op)
     inferred = {name for arg in definition.input_arg for name in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
     # The generated functions pass None for an attr that was left out, and the graph wants its default spelt out.
     defaults = inspect.signature(getattr(tf.raw_ops, op)).parameters
@@ -93,8 +93,8 @@ def add_to_graph(op: str, arguments: Arguments) -> list[Any]:
 # How Python reads a tensor's value. A graph's tensor refuses each, or lacks it.
 _READS: dict[str, Callable[..., Any]] = {
     "__array__": lambda value, dtype=None, copy=None: np.asarray(value, dtype),
-    "__bool__": lambda value: bool(value),
-    "__index__": lambda value: operator.index(value),
+    "__bool__": bool,
+    "__index__": operator.index,
     "__int__": lambda value: int(value.item()),
     "__float__": lambda value: float(value.item()),
     "__format__": lambda value, form: format(value[()], form),
@@ -142,7 +142,7 @@ def _is_asked_by_user() -> bool:
 
 def dtypes_of(op: str, arguments: Arguments) -> dict[str, str]:
     """The names of the dtypes by which the op's kernel is chosen, by attr."""
-    definition: Any = op_def(op)
+    definition = op_def(op)
     dtypes = {}
     for arg in reversed(definition.input_arg):
         leaves = tf.nest.flatten(arguments[arg.name])
@@ -163,15 +163,13 @@ def tensor_id(tensor: Any) -> int:
 
 @functools.cache
 def _input_names(op: str) -> tuple[str, ...]:
-    definition: Any = op_def(op)
-    return tuple(arg.name for arg in definition.input_arg)
+    return tuple(arg.name for arg in op_def(op).input_arg)
 
 
 def _grouped(op: str, inputs: Any, attrs: Arguments) -> Iterator[tuple[str, Any]]:
-    definition: Any = op_def(op)
     remaining = iter(inputs)
-    for arg in definition.input_arg:
-        if arg.number_attr or arg.type_list_attr:
+    for arg in op_def(op).input_arg:
+        if is_list(arg):
             length = attrs[arg.number_attr] if arg.number_attr else len(attrs[arg.type_list_attr])
             yield arg.name, [next(remaining) for _ in range(length)]
         else:

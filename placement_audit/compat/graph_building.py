@@ -133,12 +133,6 @@ def _resource_inputs(original: Callable[[Operation], Iterable[object]], op: Oper
     return original(op) if any(tensor.dtype in _HANDLE_DTYPES for tensor in op.inputs) else ()
 
 
-# Record the ops that some code adds to a graph, and add them again for other inputs without running the code.
-#
-# Most of the time of a trace goes on dispatch, conversions and checks in Python, which a replay skips. The new ops get
-# the names that running the code would give them.
-
-
 class _RecordedOp(NamedTuple):
     op: Operation
     name: int  # which of the names that were taken in the enclosing scope starts its own
@@ -158,7 +152,11 @@ def is_captured(graph: Any, handle: Tensor) -> bool:
 
 
 class Recording:
-    """What `code()` adds to the graph. `inputs` are the tensors and variable handles that a replay replaces."""
+    """The ops that `code()` adds to the graph, to add again for other `inputs`: tensors and variable handles.
+
+    Most of the time of a trace goes on dispatch, conversions and checks in Python, which a replay skips. The new ops
+    get the names that running the code would give them.
+    """
 
     def __init__(self, graph: Any, code: Callable[[], object], inputs: Sequence[Tensor]) -> None:
         self._graph, self._scope = graph, graph.get_name_scope()
@@ -209,13 +207,8 @@ class Recording:
         end = op.name.find("/", len(self._scope) + 1)
         first, suffix = (op.name, "") if end < 0 else (op.name[:end], op.name[end:])
         node_def = op.node_def
-        attrs = node_def.attr
-        if (
-            first not in given
-            or op.control_inputs
-            or "_class" in attrs
-            or any(a.HasField("func") for a in attrs.values())
-        ):
+        is_tied = op.control_inputs or "_class" in node_def.attr
+        if first not in given or is_tied or any(attr.HasField("func") for attr in node_def.attr.values()):
             return None
         if op.type != "Placeholder":
             return None if op.device else _RecordedOp(op, given[first], suffix, node_def, op.op_def, None)

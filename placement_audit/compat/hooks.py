@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from placement_audit import errors
-from placement_audit.compat.frames import callers, is_generated, is_ours, location, owner_of
-from placement_audit.compat.patch import ImportWatcher, Patch, patch
+from placement_audit.compat.frames import callers, is_ours, is_users_file, location
+from placement_audit.compat.patch import ImportWatcher, Patch, assigned, patch
 from placement_audit.compat.types import is_a
 
 SWITCH = "PLACEMENT_AUDIT_HOOKS"  # 0: never but during a trace. 1: also in a pytest run that shows no use of them
@@ -75,14 +75,9 @@ def watch_variable_scopes(resource_variable_ops: ModuleType, guard: Guard) -> It
 
 @contextlib.contextmanager
 def _following(leader: object, scope: contextlib.AbstractContextManager[object], runtime: Any) -> Iterator[None]:
-    outer = _colocation.leader, _colocation.scope
-    with scope:
-        # Keras 2's mixed precision wraps the variable that has the handle.
-        _colocation.leader, _colocation.scope = getattr(leader, "_variable", leader), runtime.device_name
-        try:
-            yield
-        finally:
-            _colocation.leader, _colocation.scope = outer
+    wrapped = getattr(leader, "_variable", leader)  # Keras 2's mixed precision wraps the variable that has the handle
+    with scope, assigned(_colocation, "leader", wrapped), assigned(_colocation, "scope", runtime.device_name):
+        yield
 
 
 lines: dict[int, str] = {}  # by id of the layer, operation or record of `compile`, while it lives
@@ -128,7 +123,7 @@ def _constructing_line(past_our_frames: bool) -> str | None:
         file = frame.f_code.co_filename
         if is_ours(file) and not past_our_frames:
             break
-        if frame.f_code.co_name != "__new__" and owner_of(file) == "user" and not is_generated(file):
+        if frame.f_code.co_name != "__new__" and is_users_file(file):
             return location(file, frame.f_lineno)
     return None
 
@@ -154,8 +149,9 @@ _HOOKS = {
 }
 
 faults: list[str] = []  # each report lists these as unchecked
-_patches: dict[str, list[Patch]] = {}  # by module
-_watcher: ImportWatcher | None = None
+_installed: set[str] = set()  # the modules that have their hook
+_undo = contextlib.ExitStack()
+_is_on = False
 
 
 def start() -> None:
@@ -174,39 +170,35 @@ def start_on_import() -> None:
 @contextlib.contextmanager
 def running() -> Iterator[None]:
     """Run the hooks for a block even if they are off: a trace needs the scopes of the variables that it makes."""
-    if _watcher is not None:
-        yield
-        return
+    was_on = _is_on
     _start()
     try:
         yield
     finally:
-        if os.environ.get(SWITCH) == "0":
+        if not was_on and os.environ.get(SWITCH) == "0":
             _stop()
 
 
 def _start() -> None:
-    global _watcher
-    if _watcher is None:
-        _watcher = ImportWatcher(_HOOKS, _install_where_loaded)
-        _watcher.__enter__()
+    global _is_on
+    if not _is_on:
+        _is_on = True
+        _undo.enter_context(ImportWatcher(_HOOKS, _install_where_loaded))
         _install_where_loaded()
 
 
 def _stop() -> None:
-    global _watcher
-    if _watcher is not None:
-        _watcher.__exit__()
-        _watcher = None
-    while _patches:
-        for made in _patches.popitem()[1]:
-            made.undo()
+    global _is_on
+    _is_on = False
+    _installed.clear()
+    _undo.close()
 
 
 def _install_where_loaded() -> None:
     for name, hook in _HOOKS.items():
-        if name not in _patches and hasattr(sys.modules.get(name), hook.last_name):
-            _patches[name] = []
+        if name not in _installed and hasattr(sys.modules.get(name), hook.last_name):
+            _installed.add(name)
             guard = functools.partial(errors.reported, hook.task, faults)
             with guard():
-                _patches[name].extend(hook.install(sys.modules[name], guard))
+                for made in hook.install(sys.modules[name], guard):
+                    _undo.push(made)

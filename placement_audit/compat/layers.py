@@ -104,12 +104,11 @@ def training_option(model: Layer, training: bool) -> dict[str, bool]:
 def layer_seeds_kept(model: Model) -> Iterator[None]:
     """Put back the seeds that Keras 2 advances each time that a layer is traced."""
     generators: list[Any] = [getattr(layer, "_random_generator", None) for layer in descendants(model)]
-    seeds = [(generator, generator._seed) for generator in generators if hasattr(generator, "_seed")]
-    try:
+    with contextlib.ExitStack() as stack:
+        for generator in generators:
+            if hasattr(generator, "_seed"):
+                stack.callback(setattr, generator, "_seed", generator._seed)
         yield
-    finally:
-        for generator, seed in seeds:
-            generator._seed = seed
 
 
 def live_recurrent_layers() -> list[Any]:

@@ -127,13 +127,7 @@ def fresh_copy(optimizer: Optimizer) -> Optimizer:
     copy = type(optimizer).from_config(optimizer.get_config())
     ours, theirs = vars(unwrapped(copy)), vars(unwrapped(optimizer))
     # A config leaves out what `exclude_from_weight_decay` was told.
-    for name in (
-        "_exclude_from_weight_decay",
-        "_exclude_from_weight_decay_names",
-        "_exclude_from_weight_decay_pattern",
-    ):
-        if name in theirs:
-            ours[name] = theirs[name]
+    ours.update({name: value for name, value in theirs.items() if name.startswith("_exclude_from_weight_decay")})
     if "_exclude_from_weight_decay_cache" in theirs:
         ours["_exclude_from_weight_decay_cache"] = {}
     return copy

@@ -46,6 +46,17 @@ def patch(owner: object, name: str, replacement: Callable[..., Any]) -> Patch:
     return Patch(owner, name, replacement, None).__enter__()
 
 
+@contextlib.contextmanager
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value for a block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def unconverted(function: _Function) -> _Function:
     """Have AutoGraph call the function as it is. Unlike `do_not_convert`, this leaves AutoGraph on inside it."""
     vars(function)["autograph_info__"] = None

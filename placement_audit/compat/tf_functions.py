@@ -9,7 +9,7 @@ from typing import Any
 
 from placement_audit.compat.errors import private_imports
 from placement_audit.compat.hooks import SCRATCH_GRAPH
-from placement_audit.compat.patch import Patch, patch, patched
+from placement_audit.compat.patch import Patch, assigned, patch, patched
 from placement_audit.compat.tensorflow import context, func_graph, ops, tf
 from placement_audit.compat.types import Graph, Nest, TfFunction
 
@@ -47,19 +47,15 @@ def release_name_scope(graph: Graph) -> None:
 @contextlib.contextmanager
 def custom_gradients_released() -> Iterator[None]:
     """Unregister the block's calls of `tf.custom_gradient` afterwards. Each would keep its whole graph alive."""
-    registry, names = ops._gradient_registry, []
+    registry, stack = ops._gradient_registry, contextlib.ExitStack()
 
-    def register(original: Callable[..., None], self: object, function: object, name: str | None = None) -> None:
+    def register(original: Callable[..., None], self: Any, function: object, name: str | None = None) -> None:
         original(self, function, name)
         if self is registry and getattr(function, "__qualname__", "").startswith("_graph_mode_decorator."):
-            names.append(name)
+            stack.callback(registry._registry.pop, name, None)
 
-    try:
-        with patched(type(registry), "register", register):
-            yield
-    finally:
-        for name in names:
-            registry._registry.pop(name, None)
+    with stack, patched(type(registry), "register", register):
+        yield
 
 
 def is_restored(callee: object) -> bool:
@@ -128,18 +124,13 @@ def registered(functions: Sequence[bytes], entry: str) -> Iterator[Callable[[lis
         yield lambda arguments: list(execute.execute(entry, outputs, arguments, attrs, runtime) or ())
 
 
-@contextlib.contextmanager
-def without_grappler() -> Iterator[None]:
+def without_grappler() -> contextlib.AbstractContextManager[None]:
     """Run the functions that this thread calls as they were traced. Optimizing one takes longer than a few calls."""
-    runtime = context.context()
-    before = runtime.function_call_options
-    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
+    options = context.context().function_call_options
+    config = tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
-    runtime.function_call_options = context.FunctionCallOptions(before.executor_type, config)
-    try:
-        yield
-    finally:
-        runtime.function_call_options = before
+    unoptimized = context.FunctionCallOptions(options.executor_type, config)
+    return assigned(context.context(), "function_call_options", unoptimized)
 
 
 def before_each_concrete_call(listener: Callable[[Any], None]) -> None:
@@ -177,9 +168,5 @@ class SoftPlacement:
         """Let a trace read the program's choice. The runtime is not told."""
         runtime = context.context()
         runtime.ensure_initialized()
-        actual = runtime._soft_device_placement
-        runtime._soft_device_placement = actual if self.is_on else False
-        try:
+        with assigned(runtime, "_soft_device_placement", runtime._soft_device_placement if self.is_on else False):
             yield
-        finally:
-            runtime._soft_device_placement = actual

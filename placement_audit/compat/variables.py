@@ -28,17 +28,13 @@ def is_variable(value: object) -> bool:
 
 
 def spec_behind(handle: Tensor) -> Spec | None:
-    """The dtype and shape of the variable that has this handle. None for another resource, such as a table."""
+    """The dtype, shape and name of the variable that has this handle. None for another resource, such as a table."""
     data = resource_variable_ops.get_eager_safe_handle_data(handle)
     if not (data and data.is_set and len(data.shape_and_type) == 1 and hasattr(handle, "_unique_id")):
         return None
-    spec: Spec = tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
+    (held,) = data.shape_and_type
+    spec: Spec = tf.TensorSpec(tf.TensorShape(held.shape), held.dtype, getattr(handle, "_name", None))
     return spec
-
-
-def name_behind(handle: Tensor) -> str | None:
-    """The name of the variable that has this handle."""
-    return getattr(handle, "_name", None)
 
 
 def unique_id(variable: Variable) -> str:

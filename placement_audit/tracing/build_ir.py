@@ -18,14 +18,7 @@ from placement_audit.compat.rnn import declared_time_steps, has_fused_kernel, ob
 from placement_audit.compat.runtime_functions import operation_of
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import ConcreteFunction, Graph, Layer, Model, Operation
-from placement_audit.compat.variables import (
-    handle_of,
-    is_variable,
-    name_behind,
-    own_variables,
-    pinned_to_cpu,
-    spec_behind,
-)
+from placement_audit.compat.variables import handle_of, is_variable, own_variables, pinned_to_cpu, spec_behind
 from placement_audit.graph.trace import (
     REMAPPER_SWITCH,
     Argument,
@@ -36,7 +29,9 @@ from placement_audit.graph.trace import (
     Step,
     Trace,
 )
+from placement_audit.support.iterables import unique
 from placement_audit.tracing.function_defs import read_functions
+from placement_audit.tracing.inputs import loss_name
 from placement_audit.tracing.layer_lines import construction_lines
 from placement_audit.tracing.session import Capture
 from placement_audit.tracing.unseen_scopes import unknown_scopes
@@ -78,7 +73,7 @@ def describe_trace(
         device_scope=devices.scope_device_type(),
         has_gpu=capture.machine.gpu_visible,
         optimizer=optimizer_name(getattr(model, "optimizer", None)) if step == "train" else None,
-        loss=_loss_name(model),
+        loss=loss_name(getattr(model, "loss", None)),
         compile_source=hooks.compile_line(model),
         keras=keras.major if keras else None,
         recurrent=_recurrent(index),
@@ -97,7 +92,7 @@ def _outermost(capture: Capture) -> list[Layer]:
 def _origins(
     capture: Capture, graph: Graph, index: LayerIndex, sources: dict[str, str | None], owners: dict[int, str | None]
 ) -> Callable[[str], Origin]:
-    provenance = capture.origins.of_graph(graph)
+    provenance = capture.origins.by_graph[graph]
 
     def origin(name: str) -> Origin:
         seen = provenance.get(name)
@@ -130,7 +125,7 @@ def _recurrent(index: LayerIndex) -> dict[str, RecurrentLayer]:
         if keras and label and (obstacles := obstacles_to_fusing(keras, layer)) is not None:
             known = found.get(label) or RecurrentLayer(False, (), declared_time_steps(keras, index.named[label]))
             if has_fused_kernel(keras, layer):
-                known = RecurrentLayer(True, tuple(dict.fromkeys((*known.obstacles, *obstacles))), known.time_steps)
+                known = RecurrentLayer(True, unique((*known.obstacles, *obstacles)), known.time_steps)
             found[label] = known
     return found
 
@@ -146,13 +141,6 @@ def _sequence_length(model: Model, given: Sequence[Any]) -> int | None:
         if (ours.rank or 0) > 1 and (theirs.rank or 0) > 1 and theirs[1] is None and ours[1]:
             return int(ours[1])
     return None
-
-
-def _loss_name(model: Model) -> str | None:
-    loss = getattr(model, "loss", None)
-    if isinstance(loss, str):
-        return loss
-    return getattr(loss, "__name__", type(loss).__name__) if callable(loss) else None
 
 
 def _arguments(
@@ -175,16 +163,17 @@ def _arguments(
     known = [*concrete.graph.variables, *capture.maker.made, *(p for p in passed if isinstance(p, tf.Variable))]
     variables = {id(handle_of(variable)): variable for variable in known}
     resource = functools.partial(_resource, capture, variables, owners)
-    sparse = (isinstance(leaf, tf.SparseTensorSpec) for leaf in given if leaf is not None for _ in _parts(leaf))
+    expand = functools.partial(tf.nest.flatten, expand_composites=True)
+    sparse = (isinstance(leaf, tf.SparseTensorSpec) for leaf in given if leaf is not None for _ in expand(leaf))
     for node in explicit:
         dtype, shape = node.outputs[0]
         if dtype != "resource":
-            tensor = tensors.pop(0) if tensors else None
-            device = machine.tensor_device(tensor, tf.as_dtype(dtype))
-            if from_dataset:  # a batch is on the CPU, but for sparse parts, which are unpacked wherever they can be
-                device = (
-                    machine.device_for("DeserializeSparse", Tserialized="variant") if next(sparse, False) else "CPU"
-                )
+            if not from_dataset:
+                device = machine.tensor_device(tensors.pop(0) if tensors else None, tf.as_dtype(dtype))
+            elif next(sparse, False):  # these parts of a batch are unpacked wherever they can be
+                device = machine.device_for("DeserializeSparse", "Tserialized", "variant")
+            else:
+                device = "CPU"
             yield Argument(node.name, "data", dtype, shape, device=device)
         elif passed and hasattr(passed[0], "handle"):
             yield resource(node.name, passed.pop(0).handle)
@@ -202,29 +191,23 @@ def _resource(
     capture: Capture, variables: dict[int, Any], owners: dict[int, str | None], name: str, handle: Any
 ) -> Argument:
     machine, variable = capture.machine, variables.get(id(handle))
-    if variable is not None:
-        dtype, shape = getattr(variable, "true_dtype", variable.dtype), shape_of(variable)
-    elif (spec := spec_behind(handle)) is not None:
-        dtype, shape = spec.dtype, shape_of(spec)
-    else:
+    spec = spec_behind(handle) if variable is None else variable
+    if spec is None:
         device = "GPU" if machine.gpu_visible and devices.machine_has_gpu() and ":CPU:" not in handle.device else "CPU"
         return Argument(name, "resource", "resource", device=device, value=handle)
-    label = getattr(variable, "name", None) or name_behind(handle) or name
+    dtype = getattr(spec, "true_dtype", spec.dtype)
+    label = getattr(spec, "name", None) or name
     return Argument(
         name,
         "variable",
         dtype.name,
-        shape,
+        shape_of(spec),
         label=label.removesuffix(":0"),
         layer=owners.get(id(handle)),
         device=machine.variable_device(handle, dtype),
         pinned=pinned_to_cpu(handle, dtype),
         value=None if id(variable) in capture.maker.unallocated else variable,
     )
-
-
-def _parts(leaf: object) -> list[Any]:
-    return list(tf.nest.flatten(leaf, expand_composites=True))
 
 
 def _is_resource(leaf: object) -> bool:

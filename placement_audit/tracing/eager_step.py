@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,22 +18,21 @@ from placement_audit.compat import eager_ops, interception
 from placement_audit.compat.frames import callers
 from placement_audit.compat.patch import LOCK, patched
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.tf_functions import Function
-from placement_audit.compat.types import TfFunction
 from placement_audit.errors import AuditError
 from placement_audit.graph.trace import Trace
+from placement_audit.support.iterables import reachable
 from placement_audit.support.phrases import place
 from placement_audit.tracing.op_provenance import written_at
 from placement_audit.tracing.specs import made_up
 
-_KERAS_STEPS = ("one_step_on_data", "multi_step_on")
+# What a `tf.function` other than Keras's own steps is traced to: the second where a gradient is taken through it.
+_USERS_FUNCTION = re.compile(r"__(inference|forward)_(?!one_step_on_|multi_step_on_)")
 MAX_READS = 10_000  # of tensors' values in one step: with made-up ones, a loop may never end
 
 
 class EagerStep:
     def __init__(self) -> None:
         self._reads: list[str | None] = []
-        self._functions: set[str] = set()  # the user's own `tf.function`s, which stay graphs
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -40,19 +40,16 @@ class EagerStep:
             LOCK,
             eager_ops.values_supplied(self._value),
             interception.suspended(),
-            patched(Function, "__call__", self._call),
             patched(builtins, "open", self._open),
             patched(io, "open", self._open),
             patched(Path, "open", self._open),  # Python 3.10's keeps its own reference to `io.open`
         ):
             yield
 
-    def described(self, trace: Trace, *, functions_run_eagerly: bool) -> Trace:
+    def described(self, trace: Trace) -> Trace:
         """No Grappler runs, unless one of the user's functions has a bias, which the plugin's pass may fuse."""
-        names = () if functions_run_eagerly else tuple(f"__inference_{name}_" for name in self._functions)
-        nodes = (node for name, each in trace.functions.items() if name.startswith(names) for node in each.nodes)
         eager = dataclasses.replace(as_eager(trace), value_read_at=next(iter(self._reads), None))
-        if any(node.kind.op == "BiasAdd" for node in nodes):
+        if not tf.config.functions_run_eagerly() and _has_bias_in_a_graph(trace):
             eager = dataclasses.replace(eager, grappler=trace.grappler)
         if not self._reads:
             return eager
@@ -81,11 +78,16 @@ class EagerStep:
             file, mode = Path(os.devnull), mode.replace("x", "w")
         return original(file, mode, *args, **kwargs)
 
-    def _call(self, original: Callable[..., Any], function: TfFunction, /, *args: Any, **kwargs: Any) -> Any:
-        name = getattr(function.python_function, "__name__", "")
-        if not name.startswith(_KERAS_STEPS):
-            self._functions.add(name)
-        return original(function, *args, **kwargs)
+
+def _has_bias_in_a_graph(trace: Trace) -> bool:
+    """The user's own `tf.function`s stay graphs. Keras 2 has one for an RNN only when it is traced."""
+
+    def callees(name: str) -> list[str]:
+        return [callee for node in trace.functions[name].nodes for callee in node.kind.callees]
+
+    named = (name for name in trace.functions if name != trace.entry and _USERS_FUNCTION.match(name))
+    graphs = reachable((name for name in named if "api_implements" not in trace.functions[name].attrs), callees)
+    return any(node.kind.op == "BiasAdd" for name in graphs for node in trace.functions[name].nodes)
 
 
 def as_eager(trace: Trace) -> Trace:

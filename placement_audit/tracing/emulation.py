@@ -34,12 +34,20 @@ class SimulatedMachine(devices.SimulatedDevices):
     def __init__(self, target: Target) -> None:
         super().__init__(target.has_gpu, target.description)
         self.target = target
+        self.kernels_asked: dict[tuple[str, str, str], str] = {}
 
-    def device_for(self, op: str, **attrs: str) -> str:
-        return "GPU" if self.gpu_visible and self.target.kernels.find(op, "GPU", attrs) else "CPU"
+    def device_for(self, op: str, attr: str, dtype: str) -> str:
+        if (op, attr, dtype) not in self.kernels_asked:
+            self.kernels_asked[op, attr, dtype] = "GPU" if self.target.kernels.find(op, "GPU", {attr: dtype}) else "CPU"
+        return self.kernels_asked[op, attr, dtype] if self.gpu_visible else "CPU"
+
+    def answers_like(self, other: SimulatedMachine) -> bool:
+        """Whether all that the traces for `other` have asked of its target has the same answer here."""
+        same_kernels = all(self.device_for(*asked) == other.device_for(*asked) for asked in other.kernels_asked)
+        return same_kernels and _traits(self.target) == _traits(other.target)
 
     def variable_device(self, handle: Tensor, dtype: DType) -> str:
-        return "CPU" if pinned_to_cpu(handle, dtype) else self.device_for("VarHandleOp", dtype=dtype.name)
+        return "CPU" if pinned_to_cpu(handle, dtype) else self.device_for("VarHandleOp", "dtype", dtype.name)
 
     def tensor_device(self, tensor: object, dtype: DType) -> str:
         """Where an eager tensor is, once passed to a function. `tensor` may be only a spec."""
@@ -47,7 +55,7 @@ class SimulatedMachine(devices.SimulatedDevices):
             return "CPU"
         if devices.is_eager_tensor(tensor) and devices.machine_has_gpu() and not self.target.is_cuda_build:
             return "CPU" if ":CPU:" in tensor.device else "GPU"
-        return self.device_for("_EagerConst", T=dtype.name)
+        return self.device_for("_EagerConst", "T", dtype.name)
 
     def replacements(self) -> Iterator[Replacement]:
         yield from device_patches(self.variable_device, self.tensor_device)
@@ -87,6 +95,11 @@ class SimulatedMachine(devices.SimulatedDevices):
         """Whether a Keras 2 asks about the machine, where the target's own Keras would go ahead as on Linux."""
         is_keras_2 = package in KERAS_PACKAGES and major_of(sys.modules[package]) == 2
         return is_keras_2 and self.target.tensorflow == XLA_ON_EVERY_GPU
+
+
+def _traits(target: Target) -> tuple[bool, ...]:
+    has_xla = target.tensorflow == XLA_ON_EVERY_GPU
+    return target.kind == "live", target.is_arm_mac, target.is_cuda_build, target.has_pluggable_device, has_xla
 
 
 def _asker() -> tuple[str, str]:

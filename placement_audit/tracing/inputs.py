@@ -11,19 +11,23 @@ import numpy as np
 from placement_audit.compat.keras import Keras, keras_of
 from placement_audit.compat.layers import layer_seeds_kept, training_option
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import (
-    ConcreteFunction,
-    Model,
-    Nest,
-    Spec,
-    TfFunction,
-    is_framework_class,
-    is_stock_module,
-)
+from placement_audit.compat.types import Model, Nest, Spec, is_framework_class, is_stock_module
 from placement_audit.errors import AuditError
 from placement_audit.tracing.isolation import Snapshot, fresh_function_caches, restoring_state
 from placement_audit.tracing.lazy_variables import VariableMaker
-from placement_audit.tracing.specs import Batch, batch_of, first_values, is_stream, map_leaves, pack, unpack, with_batch
+from placement_audit.tracing.specs import (
+    Batch,
+    batch_of,
+    first_values,
+    is_stream,
+    leaves_of,
+    map_leaves,
+    pack,
+    unpack,
+    with_batch,
+)
+
+MAX_ROWS = 64  # of a sample; larger batches repeat these
 
 
 def build_if_unbuilt(keras: Keras, model: Model, x: Nest, *, training: bool) -> None:
@@ -44,17 +48,12 @@ def build_if_unbuilt(keras: Keras, model: Model, x: Nest, *, training: bool) -> 
         before.restore()
 
 
-def output_specs(model: Model, x: Nest) -> Nest:
-    with restoring_state(model):
-        outputs = _call(model, x, False, VariableMaker()).structured_outputs
-    return tf.nest.map_structure(lambda output: tf.TensorSpec(output.shape, output.dtype), outputs)
-
-
-def _call(model: Model, x: Nest, training: bool, maker: VariableMaker) -> ConcreteFunction:
+def _call(model: Model, x: Nest, training: bool, maker: VariableMaker) -> Nest:
+    """The outputs of a traced call."""
     options = training_option(model, training)
-    function: TfFunction = tf.function(lambda batch: model(batch, **options), autograph=False)
+    function = tf.function(lambda batch: model(batch, **options), autograph=False)
     with tf.variable_creator_scope(maker):
-        return function.get_concrete_function(x)
+        return function.get_concrete_function(x).structured_outputs
 
 
 def _has_own_step(model: Model) -> bool:
@@ -70,33 +69,21 @@ def inferred_batch(
     x, y, sample_weight = unpack(batch.spec)
     if step == "predict" and not lenient:
         return batch if given and is_stream(inputs[0]) else Batch(pack(x), batch.size)
-    if y is not None or (given and (is_stream(inputs[0]) or not _is_plain(model, step))) or not _loss_of(model):
+    loss = getattr(model, "loss", None)
+    if y is not None or (given and (is_stream(inputs[0]) or not _is_plain(model, step))) or not loss:
         return batch
     try:
-        return Batch(pack(x, _target_specs(keras, model, x), sample_weight), batch.size)
+        return Batch(pack(x, _target_specs(keras, model, x, loss), sample_weight), batch.size)
     except NotImplementedError:  # the model has a step of its own, and no `call`
         if lenient:
             return batch
         raise _cannot_infer(model, "targets", step) from None
 
 
-def sample_batch(model: Model, inputs: Sequence[object], batch_size: int | None) -> tuple[Nest, Nest, Nest]:
-    """`x, y, sample_weight` as NumPy: the user's first batch, and made-up values wherever only a spec is known."""
-    keras = keras_of(model)
-    if keras is None:
-        raise AuditError(f"Expected a Keras model, not a {type(model).__name__}.")
-    step = "train" if keras.is_compiled(model) else "predict"
-    return first_values(inferred_batch(keras, model, inputs, batch_size, step, lenient=True), inputs)
-
-
 def _is_plain(model: Model, step: str) -> bool:
     """Whether Keras's own step and loss are in use: a custom one may well need no targets."""
     methods = [getattr(type(model), name) for name in (f"{step}_step", "compute_loss") if hasattr(type(model), name)]
     return all(is_stock_module(method.__module__) for method in methods)  # a rewritten model's only wrap Keras's
-
-
-def _loss_of(model: Model) -> Any:
-    return getattr(model, "loss", None)
 
 
 def _input_specs(keras: Keras, model: Model, step: str) -> Nest:
@@ -118,31 +105,36 @@ def _spec_of_symbol(symbol: Any) -> Any:
     return (tf.SparseTensorSpec if getattr(symbol, "sparse", False) else tf.TensorSpec)(symbol.shape, symbol.dtype)
 
 
-def _target_specs(keras: Keras, model: Model, x: Nest) -> Nest:
+def _target_specs(keras: Keras, model: Model, x: Nest, loss: Nest) -> Nest:
     batch = tf.nest.flatten(x)[0].shape[0]
     outputs = keras.inputs_and_outputs(model)[1]
     if outputs is None:
-        outputs = output_specs(model, x)
-    loss = _loss_of(model)
+        with restoring_state(model):
+            outputs = _call(model, x, False, VariableMaker())
     flat = tf.nest.flatten(outputs)
     if isinstance(loss, Mapping):
         named = outputs if isinstance(outputs, Mapping) else dict(zip(model.output_names or (), flat, strict=False))
         return {name: _target_spec(output, loss.get(name), batch) for name, output in named.items()}
     losses = list(loss) if isinstance(loss, list | tuple) and len(loss) == len(flat) else [loss] * len(flat)
     specs = [_target_spec(output, each, batch) for output, each in zip(flat, losses, strict=True)]
-    return (
-        specs[0]
-        if len(specs) == 1 and not isinstance(outputs, Mapping)
-        else map_leaves(lambda spec: spec, tf.nest.pack_sequence_as(outputs, specs))
-    )
+    if len(specs) == 1 and not isinstance(outputs, Mapping):
+        return specs[0]
+    return map_leaves(lambda spec: spec, tf.nest.pack_sequence_as(outputs, specs))  # lists become tuples
 
 
 def _target_spec(output: Spec, loss: object, batch: int | None) -> Any:
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    if "sparse" in name.lower() and "categorical" in name.lower():
+    name = (loss_name(loss) or "").lower()
+    if "sparse" in name and "categorical" in name:
         return with_batch(tf.TensorSpec(output.shape[:-1], tf.int64), batch)
     is_half = tf.as_dtype(output.dtype) in (tf.float16, tf.bfloat16)
     return with_batch(tf.TensorSpec(output.shape, tf.float32 if is_half else output.dtype), batch)
+
+
+def loss_name(loss: object) -> str | None:
+    """None where there is no loss, or one for each output."""
+    if isinstance(loss, str):
+        return loss
+    return getattr(loss, "__name__", type(loss).__name__) if callable(loss) else None
 
 
 def _cannot_infer(model: Model, what: str, step: str) -> AuditError:
@@ -153,7 +145,13 @@ def _cannot_infer(model: Model, what: str, step: str) -> AuditError:
     )
 
 
-MAX_ROWS = 64  # larger batches repeat these
+def sample_batch(model: Model, inputs: Sequence[object], batch_size: int | None) -> tuple[Nest, Nest, Nest]:
+    """`x, y, sample_weight` as NumPy: the user's first batch, and made-up values wherever only a spec is known."""
+    keras = keras_of(model)
+    if keras is None:
+        raise AuditError(f"Expected a Keras model, not a {type(model).__name__}.")
+    step = "train" if keras.is_compiled(model) else "predict"
+    return first_values(inferred_batch(keras, model, inputs, batch_size, step, lenient=True), inputs)
 
 
 @dataclass(frozen=True)
@@ -167,18 +165,15 @@ class Sample:
 
 def sample_of(model: Model, inputs: Sequence[object]) -> Sample:
     x, y, sample_weight = sample_batch(model, inputs, MAX_ROWS)
+    unchecked = []
     if not all(isinstance(leaf, np.ndarray | None) for leaf in tf.nest.flatten((x, y, sample_weight))):
         raise AuditError("compare() takes dense inputs, and one of these is sparse or ragged.")
-    given: list[Any] = []
-    map_leaves(given.append, inputs[0] if inputs else None)
-    if all(isinstance(leaf, tf.TypeSpec) for leaf in given):
+    if all(isinstance(leaf, tf.TypeSpec) for leaf in leaves_of(inputs[0] if inputs else None)):
         # Zeros among made-up tokens would be padding in the wrong place.
         x = map_leaves(lambda leaf: np.maximum(leaf, 1) if leaf.dtype.kind in "iu" else leaf, x)
-        return Sample(
-            (x, y, sample_weight), ("The inputs were made up: pass real ones to cover your masks and ranges.",)
-        )
-    if all(leaf.dtype.kind == "f" and not leaf.any() for leaf in tf.nest.flatten(x)):
+        unchecked.append("The inputs were made up: pass real ones to cover your masks and ranges.")
+    elif all(leaf.dtype.kind == "f" and not leaf.any() for leaf in tf.nest.flatten(x)):
         generator = np.random.default_rng(0)
         x = map_leaves(lambda leaf: generator.random(leaf.shape).astype(leaf.dtype), x)
-        return Sample((x, y, sample_weight), ("The inputs were all zero, which hides faults: random ones were used.",))
-    return Sample((x, y, sample_weight))
+        unchecked.append("The inputs were all zero, which hides faults: random ones were used.")
+    return Sample((x, y, sample_weight), tuple(unchecked))

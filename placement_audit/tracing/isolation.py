@@ -48,13 +48,14 @@ class Snapshot:
         pending = [(root, owned) for root in roots]
         while pending:
             item, owned = pending.pop()
-            if type(item) in _ATOMS or id(item) in self._seen:
+            cls: Any = type(item)
+            if cls in _ATOMS or id(item) in self._seen:
                 continue
             self._seen[id(item)] = item
-            if _is_framework_object(item):
+            if _holds_framework_state(cls):
                 self.objects.append(item)
                 owned = True
-            elif _is_code(item):
+            elif cls in (types.FunctionType, type, Function):
                 owned = False
             for holder in _holders(item, owned):
                 self._seen[id(holder)] = holder
@@ -93,20 +94,11 @@ def _identity(item: object) -> object:
     return item if type(item) in _ATOMS else id(item)
 
 
-def _is_framework_object(item: object) -> bool:
-    cls: Any = type(item)
-    return _class_is_framework(cls)
-
-
 @functools.lru_cache(maxsize=1024)
-def _class_is_framework(cls: type) -> bool:
+def _holds_framework_state(cls: type) -> bool:
     if issubclass(cls, (*_OPAQUE, Function, tf.types.experimental.ConcreteFunction)):
         return False
     return objects.holds_framework_state(cls)
-
-
-def _is_code(item: object) -> bool:
-    return type(item) in (types.FunctionType, type, Function)
 
 
 def _is_users(cls: type) -> bool:
@@ -115,7 +107,7 @@ def _is_users(cls: type) -> bool:
 
 def _holders(item: Any, owned: bool) -> list[Any]:
     """The mutable containers in which `item` keeps its state."""
-    cls = type(item)
+    cls: Any = type(item)
     if cls is objects.DictWrapper:
         return objects.dicts_behind(item)
     holders = []
@@ -124,7 +116,7 @@ def _holders(item: Any, owned: bool) -> list[Any]:
             return []
         holders.append(item)
     keeps_attributes = (
-        _is_framework_object(item)
+        _holds_framework_state(cls)
         or issubclass(cls, threading.local | weakref.WeakKeyDictionary | types.SimpleNamespace)
         or (_is_users(cls) and not issubclass(cls, _OPAQUE))
     )
@@ -147,11 +139,8 @@ def _references(item: Any) -> list[Any]:
     if cls is objects.TfMethodTarget:
         return [item.target]
     if issubclass(cls, type):
-        return (
-            [[v for name, v in vars(item).items() if name != "__annotations__"], *item.__bases__]
-            if _is_users(item)
-            else []
-        )
+        attributes = [value for name, value in vars(item).items() if name != "__annotations__"]
+        return [attributes, *item.__bases__] if _is_users(item) else []
     if objects.is_bookkeeping(cls):
         return [objects.stored_by(item)]
     return [] if is_framework_class(cls) or cls.__module__ == "builtins" else [cls]
@@ -218,27 +207,16 @@ def restoring_state(*roots: object, taken: Snapshot | None = None) -> Iterator[S
 
     `taken` is their snapshot, if the caller has just made one.
     """
-    with LOCK, _seeds_kept(), fresh_function_caches():
-        snapshot, globals_ = taken or Snapshot(*roots), Snapshot()
-        globals_.add(*(keras.global_state() for keras in loaded_kerases()), owned=True)
-        try:
-            yield snapshot
-        finally:
-            snapshot.restore()
-            globals_.restore()
-
-
-@contextlib.contextmanager
-def _seeds_kept() -> Iterator[None]:
-    generators = [random, devices.seed_generator()]
-    states = [(generator, generator.getstate()) for generator in generators if generator is not None]
-    numpy_state = np.random.get_state()
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.setstate(state)
-        np.random.set_state(numpy_state)
+    with LOCK, contextlib.ExitStack() as afterwards, fresh_function_caches():
+        afterwards.callback(np.random.set_state, np.random.get_state())
+        afterwards.callback(random.setstate, random.getstate())
+        if generator := devices.seed_generator():
+            afterwards.callback(generator.setstate, generator.getstate())
+        snapshot, global_state = taken or Snapshot(*roots), Snapshot()
+        global_state.add(*(keras.global_state() for keras in loaded_kerases()), owned=True)
+        afterwards.callback(global_state.restore)
+        afterwards.callback(snapshot.restore)
+        yield snapshot
 
 
 @contextlib.contextmanager

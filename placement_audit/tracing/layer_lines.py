@@ -11,27 +11,31 @@ import ast
 import contextlib
 import functools
 import inspect
+import itertools
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from placement_audit.compat import hooks, references
 from placement_audit.compat.frames import location, mentions, owner_of, user_frames
 from placement_audit.compat.types import Layer, is_framework_class
+from placement_audit.support.iterables import grouped
 
 MAX_FUNCTIONS = 200  # followed from the caller, through the names that each mentions
 MAX_FILES = 50
 
 
 class _Call(NamedTuple):
-    source: str
-    scope: tuple[str, int]  # the file, and the first line of the function; 0 at the top level
     line: int
+    column: int
+    name: str
+    file: str
+    scope: int  # the first line of the function that it is in; 0 at the top level
     positional: tuple[Any, ...]
-    keywords: dict[str, Any]
+    keywords: dict[str | None, Any]  # None stands for `**options`
 
 
 _NOT_LITERAL = object()
@@ -39,57 +43,52 @@ _NOT_LITERAL = object()
 
 def construction_lines(layers: Iterable[Layer]) -> dict[int, str]:
     """By id of the layer, for the layers whose line is known."""
-    layers = list(layers)
-    found = {id(layer): hooks.lines[id(layer)] for layer in layers if id(layer) in hooks.lines}
-    by_class = defaultdict(list)
-    for layer in layers:
-        if id(layer) not in found:
-            by_class[type(layer)].append(layer)
-    tiers = _scopes_near_the_caller(by_class) if by_class else []
-    for cls, peers in by_class.items():
-        calls = [[call for call in tier if call[0] == cls.__name__] for tier in tiers]
+    by_id = {id(layer): layer for layer in layers}
+    found = {key: hooks.lines[key] for key in by_id if key in hooks.lines}
+    unseen = [layer for key, layer in by_id.items() if key not in found]
+    tiers = _scopes_near_the_caller(set(map(type, unseen))) if unseen else []
+    for peers in grouped(unseen, type):
+        calls = [[call for call in tier if call.name == type(peers[0]).__name__] for tier in tiers]
         if any(calls):
-            found.update(_match(cls, peers, [[call for _, call in tier] for tier in calls]))
+            found.update(_match(peers, calls))
     return found
 
 
-def _match(cls: type, peers: list[Layer], tiers: list[list[_Call]]) -> dict[int, str]:
+def _match(peers: list[Layer], tiers: list[list[_Call]]) -> Iterator[tuple[int, str]]:
     """Pair layers with calls: in order where their numbers are equal, and all with one call where there is only one."""
-    parameters = _parameters(cls)
-    groups: dict[tuple[str, ...], list[Layer]] = defaultdict(list)
+    cls = type(peers[0])
+    defaults = _defaults(cls)
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for layer in peers:
         try:
             config = {**layer.get_config(), "name": layer.name}
         except Exception:  # a custom layer need not have a config
             config = {"name": layer.name}
         for tier in tiers:
-            if sources := tuple(call.source for call in tier if _agrees(call, cls, parameters, config)):
-                groups[sources].append(layer)
+            if calls := [call for call in tier if _agrees(call, cls, defaults, config)]:
+                groups[tuple(location(call.file, call.line) for call in calls)].append(id(layer))
                 break
-    found = {}
     for sources, group in groups.items():
-        if len(set(sources)) == 1:
-            found.update(dict.fromkeys(map(id, group), sources[0]))
-        elif len(sources) == len(group):
-            found.update(zip(map(id, group), sources, strict=True))
-    return found
+        if len(set(sources)) == 1 or len(sources) == len(group):
+            yield from zip(group, itertools.cycle(sources))
 
 
-def _parameters(cls: type) -> list[tuple[str, Any]]:
+def _defaults(cls: type) -> dict[str, Any]:
+    """For each argument that the constructor takes by position, in order."""
     with contextlib.suppress(TypeError, ValueError):
-        parameters = list(inspect.signature(vars(cls).get("__init__") or cls).parameters.values())
+        parameters = inspect.signature(vars(cls).get("__init__") or cls).parameters.values()
         named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.name != "self"]
-        return [(each.name, each.default) for each in named]
-    return []
+        return {each.name: each.default for each in named}
+    return {}
 
 
-def _agrees(call: _Call, cls: type, parameters: list[tuple[str, Any]], config: dict[str, Any]) -> bool:
-    written = dict(zip((name for name, _ in parameters), call.positional, strict=False)) | call.keywords
+def _agrees(call: _Call, cls: type, defaults: dict[str, Any], config: dict[str, Any]) -> bool:
+    written = dict(zip(defaults, call.positional, strict=False)) | call.keywords
     if None not in written and "name" not in written and not _is_automatic(config["name"], cls):
         return False
-    if None not in written and "activation" not in written and ("activation", None) in parameters:
-        written["activation"] = "linear"
-    return all(_same(value, config[name]) for name, value in written.items() if name in config)
+    if None not in written and ("activation", None) in defaults.items():
+        written.setdefault("activation", "linear")
+    return all(_same(written[name], held) for name, held in config.items() if name in written)
 
 
 def _is_automatic(name: str, cls: type) -> bool:
@@ -108,8 +107,8 @@ def _same(written: object, held: object) -> bool:
     return not (isinstance(held, int | float) and isinstance(written, int | float)) or held == written
 
 
-def _scopes_near_the_caller(classes: Iterable[type]) -> list[list[tuple[str, _Call]]]:
-    """Calls by name, in groups from near to far: each caller with the functions it names, files, cells, imports."""
+def _scopes_near_the_caller(classes: Iterable[type]) -> list[list[_Call]]:
+    """Calls, in groups from near to far: each caller with the functions it names, files, cells, imports."""
     frames = list(user_frames())
     methods = [value for cls in classes for value in vars(cls).values() if _is_users_function(value)]
     tiers, files = [], []
@@ -120,21 +119,16 @@ def _scopes_near_the_caller(classes: Iterable[type]) -> list[list[tuple[str, _Ca
         scopes = {(f.__code__.co_filename, f.__code__.co_firstlineno) for f in (*named, *methods)} - {here}
         reached = sorted({here[0], *(file for file, _ in scopes)})
         files += reached
-        tiers.append(
-            [
-                (name, call)
-                for file in reached
-                for name, call in _calls_in(file)
-                if call.scope in scopes or (call.scope == here and call.line <= frame.f_lineno)
-            ]
-        )
-    tiers.append([entry for file in dict.fromkeys(files) for entry in _calls_in(file)])
+        calls = (call for file in reached for call in _calls_in(file))
+        last_lines = {here: frame.f_lineno} | dict.fromkeys(scopes, sys.maxsize)
+        tiers.append([call for call in calls if call.line <= last_lines.get((call.file, call.scope), 0)])
+    tiers.append([call for file in dict.fromkeys(files) for call in _calls_in(file)])
     if any("get_ipython" in frame.f_globals for frame in frames):
         cells = [name for name in linecache.cache if "ipykernel_" in name or "ipython-input" in name]
         tiers += [list(_calls_in(cell)) for cell in reversed(cells) if not cell.endswith("_launcher.py")]
     imported = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
     own = [file for file in imported if isinstance(file, str) and file.endswith(".py") and owner_of(file) == "user"]
-    return [*tiers, [entry for file in own[-MAX_FILES:] if mentions(file, "keras") for entry in _calls_in(file)]]
+    return [*tiers, [call for file in own[-MAX_FILES:] if mentions(file, "keras") for call in _calls_in(file)]]
 
 
 def _is_users_function(value: object) -> bool:
@@ -157,12 +151,12 @@ def _functions_named(names: Iterable[str], namespace: dict[str, Any], local: dic
     return list(found.values())
 
 
-def _calls_in(file: str) -> tuple[tuple[str, _Call], ...]:
+def _calls_in(file: str) -> tuple[_Call, ...]:
     return _parse(file, "".join(linecache.getlines(file)))
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(file: str, text: str) -> tuple[tuple[str, _Call], ...]:
+def _parse(file: str, text: str) -> tuple[_Call, ...]:
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
@@ -176,12 +170,11 @@ def _parse(file: str, text: str) -> tuple[tuple[str, _Call], ...]:
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute):
             name = node.func.id if isinstance(node.func, ast.Name) else node.func.attr
             if name[:1].isupper():
-                keywords: dict[Any, Any] = {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+                keywords = {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
                 positional = tuple(map(_literal, node.args))
-                call = _Call(location(file, node.lineno), (file, scope), node.lineno, positional, keywords)
-                calls.append((node.lineno, node.col_offset, name, call))
+                calls.append(_Call(node.lineno, node.col_offset, name, file, scope, positional, keywords))
         pending += [(child, scope) for child in ast.iter_child_nodes(node)]
-    return tuple((name, call) for _, _, name, call in sorted(calls, key=lambda entry: entry[:2]))
+    return tuple(sorted(calls, key=lambda call: (call.line, call.column)))
 
 
 def _literal(node: ast.expr) -> Any:

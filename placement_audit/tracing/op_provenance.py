@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,21 +19,17 @@ from placement_audit.graph.trace import Phase
 
 EVERY = 200  # ops
 
-_listener: ContextVar[Callable[[int], None] | None] = ContextVar("listener", default=None)
+_listener: ContextVar[Callable[[int], None]] = ContextVar("listener", default=lambda ops: None)
 
 
 @contextlib.contextmanager
 def reported_to(listener: Callable[[int], None]) -> Iterator[None]:
+    """Tell `listener` now and then how many ops have been traced."""
     token = _listener.set(listener)
     try:
         yield
     finally:
         _listener.reset(token)
-
-
-def report(ops: int) -> None:
-    if (listener := _listener.get()) is not None:
-        listener(ops)
 
 
 @dataclass(slots=True)
@@ -62,7 +59,7 @@ class _CodeRole(NamedTuple):
 class OriginRecorder:
     def __init__(self) -> None:
         self.layers: dict[int, Layer] = {}  # every layer that made an op, inner ones first
-        self._by_graph: dict[int, tuple[Graph, dict[str, OpProvenance]]] = {}
+        self.by_graph: dict[Graph | None, dict[str, OpProvenance]] = defaultdict(dict)  # and by the op's name
         self._last = OpProvenance()
         self._count = 0
         self._taped: dict[int, tuple[object, OpProvenance]] = {}
@@ -70,22 +67,17 @@ class OriginRecorder:
         self._code_objects: list[CodeType] = []  # keeps those ids in use
         self._lines: dict[tuple[int, int], tuple[str, str]] = {}
 
-    def of_graph(self, graph: Graph | None) -> dict[str, OpProvenance]:
-        return self._by_graph.get(id(graph), (None, {}))[1]
-
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return graph_building.watching_ops(self._created, self._taping_op, self._taping_function)
 
     def add(self, graph: Graph, ops: Iterable[Operation]) -> None:
         """Record that the code now on the stack made these ops."""
-        if id(graph) not in self._by_graph:
-            self._by_graph[id(graph)] = graph, {}
         self._last = self._read_stack(inspect.currentframe())
         for op in ops:
-            self._by_graph[id(graph)][1][op.name] = self._last
+            self.by_graph[graph][op.name] = self._last
             self._count += 1
             if not self._count % EVERY:
-                report(self._count)
+                _listener.get()(self._count)
 
     def _created(self, original: Callable[..., None], graph: Graph, op: Operation, *args: Any, **kwargs: Any) -> None:
         original(graph, op, *args, **kwargs)
@@ -152,7 +144,7 @@ class OriginRecorder:
         if kind == "tape gradient":
             return self._taped.get(id(subject), (None, None))[1]
         if kind == "graph gradient":
-            return None if subject is None else self.of_graph(subject.graph).get(subject.name)
+            return None if subject is None else self.by_graph[subject.graph].get(subject.name)
         forward: OpProvenance = subject
         return forward
 
@@ -181,10 +173,8 @@ def _role_of(frame: FrameType) -> _CodeRole:
     path = path.replace("\\", "/")
     if is_generated(path) or owner_of(path) != "framework":
         return _CodeRole("line", "", _PHASES.index(graph_building.phase_of_override(name)))
-    known, phase = (
-        graph_building.known_frame(path, name),
-        _PHASES.index(graph_building.phase_of_framework_code(path, name)),
-    )
+    known = graph_building.known_frame(path, name)
+    phase = _PHASES.index(graph_building.phase_of_framework_code(path, name))
     return _CodeRole(known.kind, known.local, phase) if known else _CodeRole(None, "", phase)
 
 

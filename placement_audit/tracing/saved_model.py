@@ -26,7 +26,7 @@ from placement_audit.compat.keras import (
     major_of,
 )
 from placement_audit.compat.layers import children
-from placement_audit.compat.patch import patch, patched
+from placement_audit.compat.patch import assigned, patch, patched
 from placement_audit.compat.types import KERAS_PACKAGES, Config, Model, is_stock
 from placement_audit.errors import AuditError
 
@@ -106,8 +106,7 @@ def unsaved_arguments_lost(subject: object) -> Iterator[None]:
         for layer in (each for each in pending if is_stock(type(each))):
             pending += children(layer)
             if getattr(layer, "use_cudnn", None) is False and "use_cudnn" not in layer.get_config():
-                stack.callback(setattr, layer, "use_cudnn", False)
-                layer.use_cudnn = "auto"
+                stack.enter_context(assigned(layer, "use_cudnn", "auto"))
         yield
 
 

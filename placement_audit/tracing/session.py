@@ -126,11 +126,8 @@ def _quiet() -> Iterator[None]:
     def from_elsewhere(record: logging.LogRecord) -> bool:
         return record.thread != thread or record.levelno >= logging.ERROR
 
-    loggers = [logging.getLogger("absl"), logging.getLogger("tensorflow")]
-    for logger in loggers:
-        logger.addFilter(from_elsewhere)
-    try:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("absl", "tensorflow")):
+            logger.addFilter(from_elsewhere)
+            stack.callback(logger.removeFilter, from_elsewhere)
         yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(from_elsewhere)

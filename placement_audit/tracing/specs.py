@@ -46,6 +46,13 @@ def map_leaves(function: Callable[[Any], Any], structure: Nest) -> Nest:
     return function(structure)
 
 
+def leaves_of(structure: Nest) -> list[Any]:
+    """In the order of `map_leaves`."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, structure)
+    return leaves
+
+
 def unpack(element: Nest) -> tuple[Nest, Nest, Nest]:
     parts = element if type(element) is tuple else (element,)
     if not 1 <= len(parts) <= 3:
@@ -77,17 +84,17 @@ def batch_of(keras: Keras, inputs: Sequence[Any], batch_size: int | None) -> Bat
         spec = _spec_of(leaf, keras)
         if spec.shape.rank == 0:
             raise AuditError(f"Each input needs a batch dimension, and one is the scalar {leaf!r}.")
-        if isinstance(leaf, tf.TypeSpec) or not _leading(spec):
-            if not isinstance(leaf, tf.TypeSpec) and spec.shape[0] == 0:
-                raise AuditError("The inputs hold no samples.")
+        if isinstance(leaf, tf.TypeSpec) or _leading(spec) is None:
             return spec
+        if spec.shape[0] == 0:
+            raise AuditError("The inputs hold no samples.")
         rows.append(spec.shape[0])
         return with_batch(spec, None if rows[-1] % size else size)
 
     spec = map_leaves(batched, data)
     if len(set(rows)) > 1:
         raise AuditError(f"The inputs differ in their number of samples: {', '.join(map(str, rows))}.")
-    if all(leaf is None for leaf in tf.nest.flatten(spec)):
+    if not leaves_of(spec):
         raise AuditError("The inputs hold no arrays.")
     return Batch(spec, min([size, *rows]) if rows else _known_leading(spec) or size)
 
@@ -108,8 +115,10 @@ def first_values(batch: Batch, inputs: Sequence[Any]) -> tuple[Nest, Nest, Nest]
     generator = np.random.default_rng(0)
 
     def value(spec: Any, leaf: Any) -> Any:
-        if spec is None or isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
-            return leaf[: batch.size] if isinstance(leaf, tf.RaggedTensor) else leaf
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.slice(leaf, [0] * leaf.shape.rank, [batch.size, *leaf.dense_shape.numpy()[1:]])
+        if isinstance(leaf, tf.RaggedTensor):
+            return leaf[: batch.size]
         if leaf is None or isinstance(leaf, tf.TypeSpec):
             return made_up(spec, generator)
         rows = leaf.iloc[: batch.size] if hasattr(leaf, "iloc") else leaf[: batch.size]
@@ -118,9 +127,7 @@ def first_values(batch: Batch, inputs: Sequence[Any]) -> tuple[Nest, Nest, Nest]
         return array.astype(spec.dtype.as_numpy_dtype)
 
     def values(specs: Nest, data: Any) -> Any:
-        leaves: list[Any] = []
-        map_leaves(leaves.append, data)
-        remaining = iter(leaves)
+        remaining = iter(leaves_of(data))
         return map_leaves(lambda spec: value(spec, next(remaining, None)), specs)
 
     x, y, sample_weight = (values(specs, data) for specs, data in zip(unpack(batch.first), given, strict=True))
@@ -183,7 +190,7 @@ def _spec_of(leaf: object, keras: Keras) -> Any:
         casts = leaf.dtype.is_floating and keras.major == 3  # Keras 2 casts only arrays
         return tf.TensorSpec(leaf.shape, floatx if casts else leaf.dtype)
     if isinstance(leaf, list):
-        leaf = np.asarray(leaf) if not hasattr(leaf[0], "__len__") else _as_array(leaf)
+        leaf = _as_array(leaf)
     if not hasattr(leaf, "shape"):
         raise AuditError(f"Cannot use a {type(leaf).__name__} as a model's input: pass arrays, specs or a dataset.")
     shape = tuple(leaf.shape)

@@ -94,6 +94,23 @@ def test_a_function_inside_an_eager_step_is_still_a_graph():
     assert audit(lambda x: compiled(x).numpy(), tf.ones((2, 4)), target="metal").verdict == "wrong-numbers"
 
 
+@pytest.mark.parametrize("use", ["under a tape", "in a loop", "concrete"])
+def test_a_function_inside_an_eager_step_is_a_graph_however_it_is_used(use):
+    model, x = build(tf.keras.layers.Dense(4)), tf.ones((2, 4))
+    compiled = tf.function(lambda x: model(x))
+    if use == "in a loop":
+        compiled = tf.function(lambda x: tf.while_loop(lambda x: x[0, 0] < 9, lambda x: [model(x)], [x])[0])
+    elif use == "concrete":
+        compiled = compiled.get_concrete_function(x)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = compiled(x)
+        return (tape.gradient(y, model.trainable_weights)[0] if use == "under a tape" else y).numpy()
+
+    assert audit(step, x, target="metal").verdict == "wrong-numbers"
+
+
 @pytest.mark.once
 def test_a_loop_that_made_up_values_never_end_is_refused():
     def endless(x):

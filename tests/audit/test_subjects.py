@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from placement_audit import audit
+from placement_audit.tracing.inputs import sample_batch
 from tests.audit.models import ELU_OPS, ELU_TRANSFERS, TOKENS, Subclassed, X, Y, culprits, keras, layers, regressor
 
 pytestmark = pytest.mark.tensorflow
@@ -53,6 +54,13 @@ def test_arrays_are_batched_as_fit_would_and_never_read(model):
     x, y = np.broadcast_to(np.float64(0), (10**12, 6)), np.broadcast_to(np.float64(0), (10**12, 1))
     sizes = [audit(model, x, y, batch_size=size, target="metal").fallbacks[0].bytes for size in (None, 64)]
     assert sizes == [ELU_TRANSFERS * batch * 4 * 4 for batch in (32, 64)]  # 4 units of float32
+
+
+def test_a_sample_of_sparse_inputs_has_as_many_rows_as_its_targets():
+    model = keras.Sequential([keras.Input([6], sparse=True), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x, y, _ = sample_batch(model, (tf.sparse.from_dense(X), Y), 3)
+    assert (tf.sparse.to_dense(x).numpy() == X[:3]).all() and len(y) == 3
 
 
 def test_each_step(model):
@@ -128,6 +136,12 @@ def test_named_arguments():
         "clean",
         "falls-back",
     ]
+
+
+def test_a_layer_takes_named_arguments_alone():
+    attention, rows = layers.MultiHeadAttention(1, 2), X[None]
+    named = audit(attention, kwargs={"query": rows, "value": rows}, target="metal")
+    assert culprits(named.fallbacks) == culprits(audit(attention, rows, rows, target="metal").fallbacks) != []
 
 
 def test_a_custom_training_loop_has_layers_and_phases():

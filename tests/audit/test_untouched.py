@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from placement_audit import AuditError, audit
+from placement_audit import AuditError, Target, audit
+from placement_audit.tracing import trace
 from tests.audit.models import SERIES, TOKENS, Subclassed, X, Y, culprits, keras, layers, regressor
 
 pytestmark = pytest.mark.tensorflow
@@ -130,6 +131,17 @@ def test_a_further_target_reuses_the_trace_until_the_model_changes(capsys):
     loud.smooth = True
     assert traces_and_verdict("metal-1.0.1") == (1, "falls-back")
     assert traces_and_verdict("cuda") == (1, "clean")
+
+
+def test_a_trace_is_not_reused_for_a_target_that_unpacks_sparse_inputs_elsewhere():
+    model = keras.Sequential([keras.Input([6], sparse=True), layers.Dense(1)])
+
+    def devices(target):
+        return [argument.device for argument in trace(model, target=Target.resolve(target)).arguments]
+
+    older, _ = devices("metal-1.1.0"), devices("cuda")
+    devices("metal-1.2.0")
+    assert devices("metal-1.1.0") == older
 
 
 @pytest.mark.thorough

@@ -88,7 +88,7 @@ def test_switched_off_the_hooks_run_during_a_trace_alone(switched_off):
 def test_a_hook_that_fails_is_reported_and_spares_the_user(monkeypatch, request):
     request.addfinalizer(hooks.faults.clear)
     with monkeypatch.context() as broken:
-        broken.setattr(layer_lines, "owner_of", None)
+        broken.setattr(layer_lines, "is_users_file", None)
         with pytest.raises(TypeError):
             layers.Dense(1)
         broken.delenv("PLACEMENT_AUDIT_RAISE")
