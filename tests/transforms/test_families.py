@@ -138,7 +138,7 @@ def test_a_loop_in_a_nested_function_is_unrolled_with_its_gradient():
     assert_as_original(lambda x: [y := inner(x), tf.gradients(tf.square(y), x)], floats(4, 3), by="loops")
 
 
-def test_the_gradients_of_all_steps_are_stacked_however_they_were_added_up():
+def test_the_gradients_of_all_steps_are_joined_however_they_were_added_up():
     import tensorflow as tf
 
     def in_parts(x):

@@ -75,24 +75,38 @@ def _stepwise_example(draw: Draw) -> tuple[Callable[..., Any], list[Any]]:
 @function_rewrite(
     "time-steps",
     triggers=("StridedSlice", "StridedSliceGrad"),
-    title="take all the steps of a sequence with one Unpack, and stack their gradients with one Pack",
+    title="take all the steps of a sequence with one Split, and join their gradients with one ConcatV2",
     example=_stepwise_example,
     dtypes=FLOATS,
 )
 def join_steps(body: Body) -> None:
     for total in body.of_type("AddN"):
         if not _is_partial_sum(body, total):
-            _stack_gradients(body, total)
+            _join_gradients(body, total)
     for slices in grouped(body.of_type("StridedSlice"), lambda node: node.input[0]):
-        series = slices[0].input[0]
-        axis, steps = _every_step(body, slices, series)
-        if steps:
-            shapes = [body.shape(body.outputs(node)[0]) for node in steps]
-            unstack = body.new_node("Unpack", steps[0], [series], shapes, T=body.dtype(series))
-            unstack.attr["num"].i, unstack.attr["axis"].i = len(steps), axis
-            for node, output in zip(steps, body.outputs(unstack), strict=True):
-                body.remove(node, [output])
-                body.applied(node)
+        _split_once(body, slices)
+
+
+def _axis_node(body: Body, beside: Proto, axis: int) -> str:
+    node = body.new_node("Const", beside, [], [()], dtype="int32")
+    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(axis, tf.int32))
+    return body.outputs(node)[0]
+
+
+def _split_once(body: Body, slices: Sequence[Proto]) -> None:
+    series = slices[0].input[0]
+    axis, steps = _every_step(body, slices, series)
+    if not steps:
+        return
+    dtype, shape = body.dtype(series), body.shape(series) or ()
+    shapes = [(*shape[:axis], 1, *shape[axis + 1 :])] * len(steps)
+    split = body.new_node("Split", steps[0], [_axis_node(body, steps[0], axis), series], shapes, T=dtype)
+    split.attr["num_split"].i = len(steps)
+    for node, part in zip(steps, body.outputs(split), strict=True):
+        step = body.new_node("Squeeze", node, [part], body.shapes(node.name), T=dtype)
+        step.attr["squeeze_dims"].list.i.append(axis)
+        body.remove(node, body.outputs(step))
+        body.applied(node)
 
 
 def _is_partial_sum(body: Body, node: Proto) -> bool:
@@ -101,7 +115,7 @@ def _is_partial_sum(body: Body, node: Proto) -> bool:
     return is_plain_sum and [reader.op for reader in body.readers(node)] == ["AddN"] and not body.is_returned(node)
 
 
-def _stack_gradients(body: Body, total: Proto) -> None:
+def _join_gradients(body: Body, total: Proto) -> None:
     terms, pending = [], body.inputs(total)
     for term in pending:  # the list grows as it is read
         if _is_partial_sum(body, node := body.producer(term)):
@@ -112,17 +126,21 @@ def _stack_gradients(body: Body, total: Proto) -> None:
     axis, steps = _every_step(body, parts, body.outputs(total)[0])
     if not steps:
         return
-
-    def joined(op_type: str, inputs: Sequence[str]) -> Proto:
-        node = body.new_node(op_type, total, inputs, body.shapes(total.name), T=body.dtype(inputs[0]))
-        node.attr["N"].i = len(inputs)
-        node.input.extend(total.input[len(body.inputs(total)) :])
-        return node
-
-    stack = joined("Pack", [node.input[4] for node in steps])
-    stack.attr["axis"].i = axis
-    others = list((Counter(terms) - Counter(body.outputs(node)[0] for node in steps)).elements())
-    body.remove(total, body.outputs(joined("AddN", [*body.outputs(stack), *others]) if others else stack))
+    dtype, shape = body.dtype(terms[0]), body.shape(body.outputs(total)[0]) or ()
+    width = (size := shape[axis + 1]) and size * len(steps)
+    waits = total.input[len(body.inputs(total)) :]
+    inputs = [*(node.input[4] for node in steps), _axis_node(body, total, axis), *waits]
+    joined = body.new_node(
+        "ConcatV2", total, inputs, [(*shape[:axis], width, *shape[axis + 2 :])], T=dtype, Tidx="int32"
+    )
+    joined.attr["N"].i = len(steps)
+    whole_shape = steps[0].input[0]
+    inputs = [*body.outputs(joined), whole_shape]
+    result = body.new_node("Reshape", total, inputs, [shape], T=dtype, Tshape=body.dtype(whole_shape))
+    if others := list((Counter(terms) - Counter(body.outputs(node)[0] for node in steps)).elements()):
+        result = body.new_node("AddN", total, [*body.outputs(result), *others], [shape], T=dtype)
+        result.attr["N"].i = 1 + len(others)
+    body.remove(total, body.outputs(result))
     body.applied(total)
 
 
@@ -130,7 +148,7 @@ def _every_step(body: Body, slices: Sequence[Proto], series: str) -> tuple[int, 
     """An axis, and for each step along it a node that takes `series[step]` or `series[:, step]`. Else no nodes."""
     if len(slices) < _FEWEST_STEPS or body.dtype(series) not in FLOATS:
         return 0, []
-    for axis, length in enumerate((body.shape(series) or ())[:2]):
+    for axis, length in enumerate((body.shape(series) or ())[:-1][:2]):  # the last holds the features
         if length and _FEWEST_STEPS <= length <= min(len(slices), MAX_STEPS):
             steps = {
                 step % length: node for node in slices if (step := _step(body, node, axis)) in range(-length, length)
