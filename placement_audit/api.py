@@ -123,16 +123,12 @@ class AuditRequest:
         model = subject if keras is not None and isinstance(subject, keras.Model) else None
         step = "predict" if traced.step == "call" else traced.step
         rewritten = self.rewrite or enabled() is not None
-        case = Situation(
-            model,
-            self.inputs,
-            self.batch_size,
-            step,
-            self.target,
-            lambda copy: self.predict(copy, with_other_times=False)[1],
-            rewritten,
-        )
-        report = suggest(report, case, self.verify)
+
+        def reaudit(copy: object) -> Report:
+            return self.predict(copy, with_other_times=False)[1]
+
+        case = Situation(model, self.inputs, self.batch_size, step, self.target, reaudit, rewritten, report)
+        report = suggest(case, self.verify)
         return advise(report, traced, self.target, code) if traced.eager else report
 
 

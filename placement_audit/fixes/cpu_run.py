@@ -71,12 +71,12 @@ class Measurement:
 
 
 class CpuRun:
-    """The numbers of a case's model, on `batch` or else on the first rows of the audited one."""
+    """The numbers of a case's model or of a copy, on `batch` or else on the first rows of the audited one."""
 
-    def __init__(self, case: Situation, batch: tuple[Any, ...] | None = None) -> None:
-        self.model, self._target, self._trains = case.model, case.target, case.step == "train"
+    def __init__(self, model: Any, case: Situation, batch: tuple[Any, ...] | None = None) -> None:
+        self.model, self._target, self._trains = model, case.target, case.step == "train"
         self.batch = batch or _first_rows(case)
-        dtypes = {getattr(layer, "compute_dtype", None) for layer in descendants(case.model)}
+        dtypes = {getattr(layer, "compute_dtype", None) for layer in descendants(model)}
         self.epsilon = 2.0**-7 if "bfloat16" in dtypes else 2.0**-10 if "float16" in dtypes else 2.0**-23
         # Tracing takes most of the time, so a copy is used again if all that training changes in it can be put back.
         self._reusable: tuple[Any, Any, list[tuple[Any, Array]]] | None = None

@@ -66,7 +66,7 @@ def fixed_copy(case: Situation, allow_changes: bool) -> Fixed:
     applied: list[Suggestion] = []
     with progress("fix") as show:
         show("auditing the model")
-        verifier = Verifier(case, case.reaudit(case.model))  # first, since the audit builds the model
+        verifier = Verifier(case)  # first, since its audit builds the model
         while True:
             trials = _trials(verifier, allow_changes, show)
             same = [trial for trial in trials if trial.effect == "same"]
@@ -87,7 +87,7 @@ def fixed_copy(case: Situation, allow_changes: bool) -> Fixed:
 def _trials(verifier: Verifier, allow_changes: bool, show: Progress) -> list[Verification]:
     """Try rewrites until one will do: those for the worst finding first, and those that change the algorithm last."""
     findings = verifier.report.findings
-    rewrites = proposals(verifier.report, verifier.case, [])  # the report already lists any proposer that fails
+    rewrites = proposals(verifier.case, [])  # the report already lists any proposer that fails
     trials: list[Verification] = []
     for rewrite in sorted(rewrites, key=lambda r: (not r.keeps_algorithm, min(map(findings.index, r.findings)))):
         if not (rewrite.keeps_algorithm or allow_changes):

@@ -8,12 +8,12 @@ import linecache
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from placement_audit.codes import kind_of
-from placement_audit.compat.layers import named_layers
-from placement_audit.report.model import Finding, Report, Suggestion
+from placement_audit.report.model import Finding, Suggestion
 from placement_audit.rewrites import proposal, recurrent
 from placement_audit.rewrites.ops import multiplies_matrices_for_scores
-from placement_audit.rewrites.proposal import Situation, involves_float64
+from placement_audit.rewrites.proposal import Situation
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 from placement_audit.targets import defects
 
 _SCORES = "return_attention_scores"
@@ -21,8 +21,8 @@ _WRAPPERS = ("Bidirectional", "TimeDistributed")
 _Edit = Callable[[str, str], str | None]  # takes a line and the layer's class; None if the line does not show the call
 
 
-def propose(report: Report, finding: Finding, case: Situation) -> Iterator[Suggestion]:
-    if finding.op_types == ("Cast",) and involves_float64(report, finding):
+def propose(finding: Finding, case: Situation) -> Iterator[Suggestion]:
+    if finding.op_types == ("Cast",) and case.involves_float64(finding):
         yield Suggestion(
             "a float64 variable or constant is cast here: make it float32 where it is created",
             detail='NumPy makes float64 by default. Write np.zeros(shape, "float32"), or values.astype("float32").',
@@ -30,53 +30,41 @@ def propose(report: Report, finding: Finding, case: Situation) -> Iterator[Sugge
         )
     if case.model is None or not finding.layers:
         return
-    if finding.op_types == ("Einsum",):
-        yield from _attention(report, finding, case)
-    if kind_of(finding.cause) in ("rnn-loop", "arguments"):
-        yield from _recurrent(report, finding, case)
-
-
-def on_the_users_line(report: Report, finding: Finding, suggestion: Suggestion) -> Suggestion:
-    """A defect's fix that is one argument of a layer, shown on the user's line in place of an example."""
-    fixes = defects.by_name(defect).fixes if (defect := proposal.defect_of(finding)) else ()
-    fix = next((fix for fix in fixes if fix.name == suggestion.id), None)
-    code = fix and _edited_lines(report, finding, _passing(fix.arguments, fix.layer_classes))
-    return dataclasses.replace(suggestion, snippet=code) if code else suggestion
-
-
-def _attention(report: Report, finding: Finding, case: Situation) -> Iterator[Suggestion]:
-    layers = named_layers(case.model)
-    if all(label in layers and multiplies_matrices_for_scores(layers[label]) for label in finding.layers):
+    layers = [case.layers.get(label) for label in finding.layers]
+    if finding.op_types == ("Einsum",) and all(map(multiplies_matrices_for_scores, layers)):
         yield Suggestion(
             "call the attention layer with return_attention_scores=True, and take the first result",
-            _edited_lines(report, finding, _asking_for_scores)
+            _edited_lines(finding, case, _asking_for_scores)
             or "# where the layer is called:\n# output, _ = attention(query, value, return_attention_scores=True)",
             detail="Keras then multiplies matrices in place of Einsum. The weights stay as they are.",
             id="attention-scores",
         )
+    if kind_of(finding.cause) in ("rnn-loop", "arguments"):
+        first, *rest = (recurrent.harmless_arguments(layer, case) for layer in layers)
+        arguments = {name: proposal.literal(value) for name, value in first.items()}
+        code = _edited_lines(finding, case, _passing(arguments, ("LSTM", "GRU")))
+        if code and all(other == first for other in rest):
+            written = ", ".join(f"{name}={value}" for name, value in arguments.items())
+            yield Suggestion(f"pass {written}, which brings the fused kernel back", code, id="fused-rnn")
 
 
-def _recurrent(report: Report, finding: Finding, case: Situation) -> Iterator[Suggestion]:
-    layers = named_layers(case.model)
-    first, *rest = (recurrent.harmless_arguments(layers.get(label), case) for label in finding.layers)
-    arguments = {name: proposal.literal(value) for name, value in first.items()}
-    code = arguments and _edited_lines(report, finding, _passing(arguments, ("LSTM", "GRU")))
-    if code and all(other == first for other in rest):
-        written = ", ".join(f"{name}={value}" for name, value in arguments.items())
-        yield Suggestion(f"pass {written}, which brings the fused kernel back", code, id="fused-rnn")
+def on_the_users_line(finding: Finding, case: Situation, suggestion: Suggestion) -> Suggestion:
+    """A defect's fix that is one argument of a layer, shown on the user's line in place of an example."""
+    fixes = defects.by_name(defect).fixes if (defect := proposal.defect_of(finding)) else ()
+    fix = next((fix for fix in fixes if fix.name == suggestion.id), None)
+    code = fix and _edited_lines(finding, case, _passing(fix.arguments, fix.layer_classes))
+    return dataclasses.replace(suggestion, snippet=code) if code else suggestion
 
 
-def _edited_lines(report: Report, finding: Finding, edit: _Edit) -> str | None:
+def _edited_lines(finding: Finding, case: Situation, edit: _Edit) -> str | None:
     """The line of each of the finding's layers, edited. None unless all of them can be."""
-    records = {layer.name: layer for layer in report.layer_records}
-    lines: dict[str, str | None] = {}
-    for layer in map(records.get, finding.layers):
-        if layer is None or layer.source is None:
+    made = {layer.name: (layer.source or "", layer.kind) for layer in case.report.layer_records}
+    lines: dict[str, str] = {}
+    for source, class_name in unique(made.get(name, ("", "")) for name in finding.layers):  # a loop's line, once
+        if (line := edit(lines.get(source) or line_at(source), class_name)) is None:
             return None
-        lines[layer.source] = edit(lines.get(layer.source) or line_at(layer.source), layer.kind)
-        if lines[layer.source] is None:
-            return None
-    return "\n".join(f"{where('in place of', source)}\n{line}" for source, line in lines.items()) or None
+        lines[source] = line
+    return "\n".join(f"{where('in place of', source)}\n{line}" for source, line in lines.items())
 
 
 def line_at(source: str) -> str:

@@ -73,15 +73,14 @@ class Verification:
 
 
 class Verifier:
-    """Tries rewrites on one model, whose audit is `report`, and whose numbers are measured once for all of them."""
+    """Tries rewrites on one model, whose numbers are measured once for all of them."""
 
-    def __init__(self, case: Situation, report: Report, run: CpuRun | None = None) -> None:
-        self.case, self.report, self._run = case, report, run
+    def __init__(self, case: Situation, run: CpuRun | None = None) -> None:
+        self.case, self.report, self._run = case, case.report, run
 
     def after(self, trial: Verification) -> Verifier:
         """The verifier for further rewrites on top of this one."""
-        assert trial.report is not None
-        return Verifier(replace(self.case, model=trial.model), trial.report, trial.run)
+        return Verifier(replace(self.case, model=trial.model, audited=trial.report), trial.run)
 
     @collector_paused()
     def attempt(self, rewrite: Proposal) -> Verification:
@@ -127,7 +126,7 @@ class Verifier:
     def _original(self) -> CpuRun | str:
         """Or why it cannot be run."""
         try:
-            return self._run or CpuRun(self.case)
+            return self._run or CpuRun(self.case.model, self.case)
         except AuditError as error:
             return _brief(error)
         except Exception as error:
@@ -138,7 +137,7 @@ class Verifier:
         if rewrite.objection and (objection := rewrite.objection(editor.model, original.batch[0])):
             return Verification(rewrite, objection)
         with _rewriting_on_cpu(self.case.target) if with_line else contextlib.nullcontext() as applied:
-            run = CpuRun(replace(self.case, model=editor.model), original.batch)
+            run = CpuRun(editor.model, self.case, original.batch)
         differences = Differences(original, run, editor)
         in_function = differences.in_function(rewrite.equivalents)
         skips_saving = in_function or with_line or not run.exact.responses

@@ -12,18 +12,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from placement_audit.compat import optimizers
-from placement_audit.compat.layers import descendants, named_layers, own_weights
+from placement_audit.compat.layers import descendants, own_weights
 from placement_audit.compat.types import Model
 from placement_audit.compat.variables import recreate, storage, variables_of, weight_name
 from placement_audit.errors import AuditError
-from placement_audit.report.model import Finding, Report
+from placement_audit.report.model import Finding, PlacedOp
 from placement_audit.rewrites import ops, proposal, saved
+from placement_audit.rewrites.compiling import sparse_update_difference
 from placement_audit.rewrites.editor import ModelEditor
-from placement_audit.rewrites.optimizer import sparse_update_difference
-from placement_audit.rewrites.proposal import Proposal, Situation, culprits, involves_float64
+from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.support.iterables import unique
 from placement_audit.support.phrases import size
-from placement_audit.tracing.emulation import optimizer_on
 
 _SPARSE = re.compile("Gather|Scatter|SparseApply|Unique|SegmentSum")
 
@@ -46,47 +45,40 @@ def pin_to_cpu(model: Model, weights: Iterable[str]) -> Any:
     return editor.finished()
 
 
-def propose_for_fallbacks(report: Report, case: Situation) -> Iterator[Proposal]:
+def propose_for_fallbacks(case: Situation) -> Iterator[Proposal]:
     """The update places, but its handling of the sparse gradient runs on the CPU."""
     findings = [
         finding
-        for finding in report.fallbacks
+        for finding in case.report.fallbacks
         if all(_SPARSE.search(op) or op == "IsNan" for op in finding.op_types)  # Keras 3 divides slices with it
-        and all(op.phase == "optimizer" for op in culprits(report, finding))
+        and all(op.phase == "optimizer" for op in case.culprits(finding))
     ]
-    layers = named_layers(case.model) if findings else {}
-    readers = dict.fromkeys(op.layer for op in report.op_records if "Gather" in op.op and op.phase == "forward")
-    labels = [label for label in readers if label in layers and layers[label].trainable_weights]
-    if labels:
-        tables = [weight for label in labels for weight in own_weights(layers[label]) if weight.trainable]
+    readers = unique(_readers(case.report.op_records)) if findings else ()
+    if labels := [label for label in readers if label in case.layers and case.layers[label].trainable_weights]:
+        tables = [weight for label in labels for weight in own_weights(case.layers[label]) if weight.trainable]
         yield _dense(case, labels, tables, findings)
 
 
-def propose(report: Report, case: Situation) -> Iterator[Proposal]:
-    findings = [
-        finding
-        for finding in report.findings
-        if finding.code == "device-mismatch" or (finding.code == "colocation-conflict" and _is_sparse(report, finding))
-    ]
+def propose(case: Situation) -> Iterator[Proposal]:
+    conflicts = [finding for finding in case.report.conflicts if _is_sparse(finding, case)]
+    findings = conflicts + case.findings("device-mismatch")
     named = {name.removesuffix(":0") for finding in findings for name in finding.variables}
     tables = [weight for weight in variables_of(case.model) if weight_name(weight) in named]
     if not tables:
         return
-    conflicts = [finding for finding in findings if finding.code == "colocation-conflict"]
     if conflicts:
-        readers = [op.layer for op in _bystanders(report, conflicts) if "Gather" in op.op and op.phase == "forward"]
-        labels = [label or case.model.name for label in readers] or _holders(case.model, tables)
-        yield _dense(case, labels, tables, conflicts)
+        labels = [label or case.model.name for label in _readers(_colocated(conflicts, case))]
+        yield _dense(case, labels or _holders(tables, case), tables, conflicts)
     yield Proposal(
         title=f"keep {'the table and its' if len(tables) == 1 else 'the tables and their'} slots on the CPU",
         snippet=proposal.rewrite_call("pin_to_cpu", case.model, unique(map(weight_name, tables))),
-        findings=tuple(findings),
+        findings=findings,
         detail=f"{_cost(tables)} of weights stay in host memory, and each batch's rows are copied to the GPU and back.",
     )
 
 
 def _dense(case: Situation, labels: list[str], tables: list[Any], findings: list[Finding]) -> Proposal:
-    optimizer = optimizers.unwrapped(optimizer_on(case.model, case.target))
+    optimizer = case.optimizer
     # A sparse update applies momentum only to the rows in the batch, which the sample might not show.
     is_lazy = optimizer is not None and optimizers.is_legacy(optimizer) and bool(optimizer.get_config().get("momentum"))
     difference = "" if optimizer is None else sparse_update_difference(optimizer)
@@ -99,18 +91,22 @@ def _cost(tables: list[Any]) -> str:
     return size(sum(math.prod(table.shape) * storage(table).dtype.size for table in tables))
 
 
-def _bystanders(report: Report, findings: Iterable[Finding]) -> list[Any]:
-    groups = {op.group for finding in findings for op in culprits(report, finding)} - {None}
-    return [op for op in report.op_records if op.group in groups]
+def _readers(placed: Iterable[PlacedOp]) -> list[str | None]:
+    """The layers that look rows up with these ops."""
+    return [op.layer for op in placed if "Gather" in op.op and op.phase == "forward"]
 
 
-def _is_sparse(report: Report, finding: Finding) -> bool:
-    if involves_float64(report, finding):
-        return False
-    return any(map(_SPARSE.search, {*finding.op_types, *(op.op for op in _bystanders(report, [finding]))}))
+def _colocated(findings: Iterable[Finding], case: Situation) -> list[PlacedOp]:
+    groups = {op.group for op in case.culprits(*findings)} - {None}
+    return [op for op in case.report.op_records if op.group in groups]
 
 
-def _holders(model: Model, tables: list[Any]) -> list[str]:
+def _is_sparse(finding: Finding, case: Situation) -> bool:
+    op_types = {*finding.op_types, *(op.op for op in _colocated([finding], case))}
+    return any(map(_SPARSE.search, op_types)) and not case.involves_float64(finding)
+
+
+def _holders(tables: list[Any], case: Situation) -> list[str]:
     wanted = set(map(id, tables))
-    labels = [label for label, layer in named_layers(model).items() if wanted & set(map(id, own_weights(layer)))]
-    return labels or [model.name]
+    labels = [label for label, layer in case.layers.items() if wanted & set(map(id, own_weights(layer)))]
+    return labels or [case.model.name]

@@ -15,17 +15,15 @@ from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import calls, descendants, nodes_in_order
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model, is_a, is_stock
-from placement_audit.report.model import Finding, Report
+from placement_audit.report.model import Finding
 from placement_audit.rewrites import proposal, saved
 from placement_audit.rewrites.editor import ModelEditor, WeightMapping, find_layers, replace_layer
 from placement_audit.rewrites.equivalents import EQUIVALENTS, check_names, replacing
-from placement_audit.rewrites.proposal import Proposal, Situation, culprits
+from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets.defects.graph_pass import FUSED_CONV_GROUPS, LOST_RELU, MIXED_PRECISION_CACHE
 
 _UNFUSED = "unfused"
-_OF_FUSED_KERNELS = (LOST_RELU.name, FUSED_CONV_GROUPS.name, MIXED_PRECISION_CACHE.name)
-_FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict")
 
 
 def replace_ops(model: Model, names: Sequence[str], *, layers: Iterable[str] | None = None, stock: bool = True) -> Any:
@@ -43,41 +41,37 @@ def replace_ops(model: Model, names: Sequence[str], *, layers: Iterable[str] | N
     return editor.finished()
 
 
-def propose(report: Report, case: Situation) -> Iterator[Proposal]:
+def propose(case: Situation) -> Iterator[Proposal]:
     """One rewrite for each set of ops, however many findings and layers have them."""
-    yield from _against_fusions(report, case.model)
-    labels = {finding: _layers_to_rewrite(report, finding, case.model) for finding in report.findings}
+    yield from _against_fusions(case)
+    findings = case.findings("cpu-fallback", "missing-kernel", "colocation-conflict")
+    labels = {finding: _layers_to_rewrite(finding, case) for finding in findings if replacing(finding.op_types)}
     for alike in grouped(filter(labels.get, labels), lambda finding: replacing(finding.op_types)):
         layers = [label for finding in alike for label in labels[finding]]
         yield replacing_ops(case.model, replacing(alike[0].op_types), layers, alike)
 
 
-def _layers_to_rewrite(report: Report, finding: Finding, model: Model) -> list[str]:
+def _layers_to_rewrite(finding: Finding, case: Situation) -> list[str]:
     """Empty if no equivalent helps. The model itself stands for its loss and its optimizer."""
-    if finding.code not in _FIXABLE or not replacing(finding.op_types):
-        return []
-    ops = [op for op in culprits(report, finding) if replacing([op.op])]
+    ops = [op for op in case.culprits(finding) if replacing([op.op])]
     if not ops:  # Grappler brings the op in
-        return list(finding.layers or [model.name])
-    labels = [op.layer if op.layer and op.phase not in ("loss", "optimizer") else model.name for op in ops]
+        return list(finding.layers or [case.model.name])
+    labels = [op.layer if op.layer and op.phase not in ("loss", "optimizer") else case.model.name for op in ops]
     return labels if any(op.dtype != "float64" for op in ops) else []
 
 
-def _against_fusions(report: Report, model: Model) -> Iterator[Proposal]:
+def _against_fusions(case: Situation) -> Iterator[Proposal]:
     """For the defects of the plugin's fused kernels. Keras's own layers can keep a ReLU out of them, and no more."""
-    findings = [each for each in report.findings if proposal.defect_of(each) in _OF_FUSED_KERNELS]
-    lost = tuple(finding for finding in findings if proposal.defect_of(finding) == LOST_RELU.name)
-    if lost:
-        labels = unique(op.layer or model.name for each in lost for op in culprits(report, each))
-        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], layers=labels)
-        yield Proposal("compute the ReLU in a way that the plugin does not fuse, also once saved", snippet, lost)
-    if findings:
-        snippet = proposal.rewrite_call("replace_ops", model, [_UNFUSED], stock=False)
-        yield Proposal(EQUIVALENTS[_UNFUSED].title, snippet, tuple(findings), last_resort=len(lost) == len(findings))
+    snippet = functools.partial(proposal.rewrite_call, "replace_ops", case.model, [_UNFUSED])
+    if lost := case.caused_by(LOST_RELU.name):
+        code = snippet(layers=unique(op.layer or case.model.name for op in case.culprits(*lost)))
+        yield Proposal("compute the ReLU in a way that the plugin does not fuse, also once saved", code, lost)
+    if findings := case.caused_by(LOST_RELU.name, FUSED_CONV_GROUPS.name, MIXED_PRECISION_CACHE.name):
+        yield Proposal(EQUIVALENTS[_UNFUSED].title, snippet(stock=False), findings, last_resort=findings == lost)
 
 
 def replacing_ops(
-    model: Model, names: Sequence[str], labels: Iterable[str], findings: Iterable[Finding], **settings: Any
+    model: Model, names: Sequence[str], labels: Iterable[str], findings: Sequence[Finding], **settings: Any
 ) -> Proposal:
     """Its second snippet does without stock layers, in case this Keras's own have the same fault."""
     snippet = functools.partial(proposal.rewrite_call, "replace_ops", model, names, layers=unique(labels))
@@ -86,7 +80,7 @@ def replacing_ops(
         title="; ".join(EQUIVALENTS[name].title for name in names),
         snippet=snippet(),
         second_snippet=snippet(stock=False) if has_stock_form else "",
-        findings=tuple(findings),
+        findings=findings,
         only_ops=frozenset().union(*(EQUIVALENTS[name].op_types for name in names)),
         equivalents=names,
         keeps_update=all(EQUIVALENTS[name].keeps_update for name in names),
@@ -115,15 +109,16 @@ def _express(editor: ModelEditor, layer: Layer, name: str) -> bool:
     return not saved.is_rebuilt_by_code(editor.model, layer) and _FORMS[name](editor, layer)
 
 
-def multiplies_matrices_for_scores(layer: Layer) -> bool:
+def multiplies_matrices_for_scores(layer: Any) -> bool:
     """Whether this is an attention layer that uses no Einsum once it is asked for its scores."""
+    if not is_a(layer, "MultiHeadAttention", "GroupedQueryAttention") or not is_stock(type(layer)):
+        return False
     keras = adapter_for(layer)
-    if keras.major == 2 or not hasattr(keras.api.ops, "dot_product_attention") or not is_stock(type(layer)):
+    if keras.major == 2 or not hasattr(keras.api.ops, "dot_product_attention"):
         return False
     shapes = [tensor.shape for node in calls(layer) for tensor in node.input_tensors[:2]]
     has_known_lengths = bool(shapes) and all(len(shape) == 3 and shape[1] is not None for shape in shapes)
-    is_attention = is_a(layer, "MultiHeadAttention", "GroupedQueryAttention")
-    return is_attention and has_known_lengths and not objects.uses_flash_attention(layer)
+    return has_known_lengths and not objects.uses_flash_attention(layer)
 
 
 def _attention_with_scores(editor: ModelEditor, layer: Layer) -> bool:

@@ -15,12 +15,9 @@ from placement_audit.compat.keras import adapter_for
 from placement_audit.compat.layers import children, descendants, own_weights
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Model, is_stock
-from placement_audit.report.model import Report
 from placement_audit.rewrites import proposal, saved
 from placement_audit.rewrites.editor import ModelEditor
-from placement_audit.rewrites.proposal import Proposal, Situation, involves_float64
-
-_FIXABLE = ("cpu-fallback", "missing-kernel", "colocation-conflict", "device-mismatch")
+from placement_audit.rewrites.proposal import Proposal, Situation
 
 
 def to_float32(model: Model) -> Any:
@@ -34,10 +31,8 @@ def to_float32(model: Model) -> Any:
     return editor.finished()
 
 
-def propose(report: Report, case: Situation) -> Iterator[Proposal]:
-    findings = tuple(
-        finding for finding in report.findings if finding.code in _FIXABLE and involves_float64(report, finding)
-    )
+def propose(case: Situation) -> Iterator[Proposal]:
+    findings = list(filter(case.involves_float64, case.findings(*proposal.MISPLACED)))
     if not findings:
         return
     detail = "Weights are rounded to about 7 digits."

@@ -10,7 +10,7 @@ from typing import Any
 
 from placement_audit.compat import objects
 from placement_audit.compat.keras import adapter_for
-from placement_audit.compat.layers import descendants, named_layers, nodes_in_order
+from placement_audit.compat.layers import descendants, nodes_in_order
 from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import Layer, Model, is_a, is_stock
 from placement_audit.errors import AuditError
@@ -18,6 +18,7 @@ from placement_audit.report.advice import INTO_THE_PIPELINE
 from placement_audit.report.model import Finding, Suggestion
 from placement_audit.rewrites import proposal
 from placement_audit.rewrites.editor import ModelEditor, find_layers
+from placement_audit.rewrites.proposal import Situation
 
 _MAP = """
 
@@ -65,10 +66,10 @@ def split_off(model: Model, *, layers: Iterable[str]) -> tuple[Any, Any]:
     return keras.Model(inputs, cut, name="prepare"), trained
 
 
-def advise(finding: Finding, model: Model) -> Suggestion | None:
+def advise(finding: Finding, case: Situation) -> Suggestion | None:
     if finding.code not in ("host-work", "cpu-fallback") or not finding.layers:
         return None
-    layers = named_layers(model)
+    model, layers = case.model, case.layers
     labels = [label for label in finding.layers if _is_preprocessing(layers.get(label))]
     if not labels or (finding.code == "cpu-fallback" and len(labels) < len(finding.layers)):
         return None

@@ -6,24 +6,30 @@ import ast
 import json
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from placement_audit.codes import Code, kind_of
+from placement_audit.compat import optimizers
 from placement_audit.compat.keras import adapter_for
-from placement_audit.compat.layers import children
+from placement_audit.compat.layers import children, named_layers
 from placement_audit.compat.types import Model, is_a
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, PlacedOp, Rank, Report, Suggestion
 from placement_audit.support.phrases import join_truncated, printable
 from placement_audit.targets import Target
+from placement_audit.tracing.emulation import optimizer_on
+
+MISPLACED: tuple[Code, ...] = ("colocation-conflict", "device-mismatch", "missing-kernel", "cpu-fallback")
 
 
 @dataclass(frozen=True)
 class Situation:
-    """What was audited, and the means to audit another model in the same way."""
+    """What was audited, what advice asks about it, and the means to audit another model in the same way."""
 
     model: Any  # None when the subject is not a Keras model
     inputs: tuple[Any, ...]
@@ -32,6 +38,38 @@ class Situation:
     target: Target
     reaudit: Callable[[Any], Report]
     rewritten: bool = False  # it was judged as `enable_rewrites()` would run it
+    audited: Report | None = None  # the report, where it is at hand
+
+    @cached_property
+    def report(self) -> Report:
+        return self.audited or self.reaudit(self.model)
+
+    @cached_property
+    def layers(self) -> Mapping[str, Any]:
+        return named_layers(self.model)
+
+    @cached_property
+    def optimizer(self) -> Any:
+        """The one that updates the weights on the target."""
+        return optimizers.unwrapped(optimizer_on(self.model, self.target))
+
+    def findings(self, *codes: Code) -> list[Finding]:
+        return [finding for finding in self.report.findings if finding.code in codes]
+
+    def caused_by(self, *causes: str) -> list[Finding]:
+        """The findings with these kinds of cause, or about the defects of these names."""
+        return [each for each in self.report.findings if (defect_of(each) or kind_of(each.cause)) in causes]
+
+    def culprits(self, *findings: Finding) -> list[PlacedOp]:
+        names = {name for finding in findings for name in finding.ops}
+        return [op for op in self.report.op_records if op.name in names]
+
+    def involves_float64(self, finding: Finding) -> bool:
+        """Whether one of the finding's ops computes in float64, or casts from it."""
+        ops, edges = self.culprits(finding), self.report.edge_records
+        casts = {op.name for op in ops if op.op == "Cast"}
+        narrows = bool(casts) and any(edge.dtype == "float64" and edge.head in casts for edge in edges)
+        return narrows or any(op.dtype == "float64" for op in ops)
 
 
 @dataclass(frozen=True)
@@ -40,7 +78,7 @@ class Proposal:
 
     title: str
     snippet: str
-    findings: tuple[Finding, ...] = ()  # those that it is meant for
+    findings: Sequence[Finding] = ()  # those that it is meant for
     detail: str = ""
     second_snippet: str = ""  # another way to the same end, which verifying tries if the first falls short
     only_ops: frozenset[str] = frozenset()  # op types, where it may fix only a part of a finding
@@ -79,22 +117,9 @@ class Proposal:
         return Suggestion(self.title, self.snippet, effect="changes-training", detail=detail, id=self.id)
 
 
-def culprits(report: Report, finding: Finding) -> list[PlacedOp]:
-    names = set(finding.ops)
-    return [op for op in report.op_records if op.name in names]
-
-
 def defect_of(finding: Finding) -> str | None:
     """The name of the plugin's defect that the finding reports."""
     return finding.cause.details[0] if finding.cause and finding.cause.kind == "defect" else None
-
-
-def involves_float64(report: Report, finding: Finding) -> bool:
-    """Whether one of the finding's ops computes in float64, or casts from it."""
-    ops = culprits(report, finding)
-    casts = {op.name for op in ops if op.op == "Cast"}
-    narrows = bool(casts) and any(edge.dtype == "float64" and edge.head in casts for edge in report.edge_records)
-    return narrows or any(op.dtype == "float64" for op in ops)
 
 
 def is_grave(finding: Finding) -> bool:

@@ -13,15 +13,14 @@ import numpy as np
 
 from placement_audit.compat import objects
 from placement_audit.compat.keras import adapter_for
-from placement_audit.compat.layers import descendants, named_layers
+from placement_audit.compat.layers import descendants
 from placement_audit.compat.rnn import changes_for_fusing
 from placement_audit.compat.types import Layer, Model, is_a, is_stock
 from placement_audit.errors import AuditError
-from placement_audit.report.model import Report
 from placement_audit.rewrites import proposal, saved
 from placement_audit.rewrites.copy import copy_model
 from placement_audit.rewrites.editor import ModelEditor, as_tensors, find_layers, on_cpu
-from placement_audit.rewrites.proposal import Proposal, Situation, involves_float64
+from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets.defects import defects_of
 from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
@@ -65,8 +64,8 @@ def _rebuild(editor: ModelEditor, rnn: Any, edit: str, **arguments: Any) -> None
     editor.inherit(saved.EDITS[edit](rnn, **arguments))
 
 
-def propose(report: Report, case: Situation) -> Iterator[Proposal]:
-    findings = tuple(finding for finding in report.findings if proposal.defect_of(finding) == IGNORED_MASK.name)
+def propose(case: Situation) -> Iterator[Proposal]:
+    findings = case.caused_by(IGNORED_MASK.name)
     if labels := unique(label for finding in findings for label in finding.layers):
         yield Proposal(
             "build the layer from its cell, which honours the mask, also once saved",
@@ -74,14 +73,13 @@ def propose(report: Report, case: Situation) -> Iterator[Proposal]:
             findings,
             "It then runs as a loop, which is slower on the GPU.",
         )
-    yield from _for_speed(report, case)
+    yield from _for_speed(case)
 
 
-def _for_speed(report: Report, case: Situation) -> Iterator[Proposal]:
+def _for_speed(case: Situation) -> Iterator[Proposal]:
     """One rewrite for each set of changes, so that a harmless one does not wait on one that alters training."""
-    codes = ("slow-recurrent", "cpu-fallback")
-    slow = [finding for finding in report.findings if finding.code in codes and not involves_float64(report, finding)]
-    layers, is_masked = named_layers(case.model), has_masks(case.model)
+    slow = [each for each in case.findings("slow-recurrent", "cpu-fallback") if not case.involves_float64(each)]
+    layers, is_masked = case.layers, has_masks(case.model)
     if is_masked and not case.rewritten and IGNORED_MASK in defects_of(case.target):
         return  # the fused kernel would trade a slow step for wrong numbers
     blamed = (label for finding in slow for label in finding.layers if label in layers)
@@ -95,7 +93,7 @@ def _for_speed(report: Report, case: Situation) -> Iterator[Proposal]:
         yield Proposal(
             title=f"regain the fused kernel with {_describe(rnns[labels[0]][0])}",
             snippet=proposal.rewrite_call("fuse_recurrent", case.model, layers=labels),
-            findings=tuple(finding for finding in slow if set(finding.layers) & set(labels)),
+            findings=[finding for finding in slow if set(finding.layers) & set(labels)],
             detail=" ".join(filter(None, details)),
             keeps_outputs=not changed & _OTHER_OUTPUTS,
             keeps_algorithm=changed <= _SAME_ALGORITHM,

@@ -34,7 +34,7 @@ def advised(*findings, ms=(None, None, None), rewritten=False):
     """`ms` holds the step's time as it is, with the line, and on the CPU."""
     plain, line, cpu = (each and each / 1000 for each in ms)
     report = samples.with_findings(*findings, seconds=plain, seconds_with_rewrites=line, seconds_on_cpu=cpu)
-    return suggest(report, Situation(None, (), None, "train", resolve("metal"), None, rewritten))
+    return suggest(Situation(None, (), None, "train", resolve("metal"), None, rewritten, report))
 
 
 def ids(holder):

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.tensorflow, pytest.mark.once]
 
 def test_a_proposer_that_fails_is_logged_and_listed_as_unchecked(monkeypatch, caplog):
     model = regressor(X, layers.Dense(64, "elu"))
-    monkeypatch.setattr("placement_audit.fixes.plan._PROPOSERS", {"broken": lambda report, case: 1 / 0})
+    monkeypatch.setattr("placement_audit.fixes.plan._PROPOSERS", {"broken": lambda case: 1 / 0})
     with pytest.raises(ZeroDivisionError):
         audit(model, target="metal")
     monkeypatch.delenv("PLACEMENT_AUDIT_RAISE")

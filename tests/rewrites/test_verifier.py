@@ -22,7 +22,7 @@ def verifier_for(model, x, y):
     def reaudit(candidate):
         return audit(candidate, x, y, target="metal")
 
-    return Verifier(Situation(model, (x, y), None, "train", resolve("metal"), reaudit), reaudit(model))
+    return Verifier(Situation(model, (x, y), None, "train", resolve("metal"), reaudit))
 
 
 def attempt(verifier, edit, **settings):
@@ -99,7 +99,7 @@ def test_a_custom_train_step_gets_its_batch_as_fit_would_give_it():
 )
 def test_a_slip_in_the_snippets_own_text_is_rejected(slip, reason):
     verifier = verifier_for(*models.elu())
-    rewrite = proposals(verifier.report, verifier.case, [])[0]
+    rewrite = proposals(verifier.case, [])[0]
     trial = verifier.attempt(dataclasses.replace(rewrite, snippet=f"{rewrite.snippet}\n{slip}"))
     assert trial.rejection_reason.startswith(f"it is not equivalent: {reason}")
 
@@ -135,7 +135,7 @@ def test_dense_gradients_are_the_same_only_without_momentum(optimizer, effect):
 def test_steps_that_move_nothing_vouch_for_no_optimizer():
     warm_up = keras.optimizers.schedules.PiecewiseConstantDecay([100], [0.0, 0.1])
     verifier = verifier_for(*models.embedding(keras.optimizers.legacy.Adagrad(warm_up)))
-    suggestion = verifier.attempt(proposals(verifier.report, verifier.case, [])[0]).suggestion()
+    suggestion = verifier.attempt(proposals(verifier.case, [])[0]).suggestion()
     assert (suggestion.verified, suggestion.effect) == (False, "unknown")
     assert "do not move the weights" in suggestion.detail
 
@@ -239,7 +239,7 @@ def test_a_custom_train_step_leaves_its_globals_as_they_were(cls, effects):
 @pytest.mark.skipif(not HAS_COUNTERPARTS, reason="Keras swaps the optimizer for its legacy counterpart")
 def test_a_defect_that_is_certain_to_abort_is_neither_brought_in_nor_passed_over():
     verifier = verifier_for(*models.embedding(keras.optimizers.legacy.RMSprop(momentum=0.9)))
-    assert "counterpart-optimizer" not in [each.id for each in proposals(verifier.report, verifier.case, [])]
+    assert "counterpart-optimizer" not in [each.id for each in proposals(verifier.case, [])]
     counterpart = keras.optimizers.RMSprop(momentum=0.9, jit_compile=False)
     trial = attempt(verifier, lambda model: model.compile(counterpart, model.loss))
     assert trial.rejection_reason == "it brings known-defect (ResourceApplyRMSProp)"
