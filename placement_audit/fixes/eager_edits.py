@@ -26,7 +26,7 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.tf_functions import Function
 from placement_audit.compat.types import KERAS_PACKAGES, Layer, is_a
 from placement_audit.errors import AuditError
-from placement_audit.fixes.line_edits import where
+from placement_audit.fixes.line_edits import can_be_quoted, where
 from placement_audit.rewrites.recurrent import has_masks
 from placement_audit.support import phrases
 from placement_audit.support.iterables import unique
@@ -153,7 +153,8 @@ def _extracted(code: EagerCode, preamble: str, target: Target) -> str | None:
     results = ", ".join(_needed_later(moved, scope, parameters))  # a tape among them fails the trace
     body = textwrap.indent(_text(place.file, moved[0], moved[-1]) + (f"\nreturn {results}" if results else ""), "    ")
     call = f"{name}({', '.join(parameters)})"
-    if not _can_trace(f"def {call}:\n{body}", name, place, [place.names[each] for each in parameters], target):
+    arguments = [place.names[each] for each in parameters]
+    if not can_be_quoted(body) or not _can_trace(f"def {call}:\n{body}", name, place, arguments, target):
         return None
     definition = f"{_imports(place, preamble)}\n\n\n@tf.function\ndef {call}:\n{body}".lstrip()
     use = _block("in place of", place.file, moved[0], f"{results} = {call}" if results else call, moved[-1].end_lineno)

@@ -22,7 +22,7 @@ _Edit = Callable[[str, str], str | None]  # takes a line and the layer's class; 
 
 
 def propose(finding: Finding, case: Situation) -> Iterator[Suggestion]:
-    if finding.op_types == ("Cast",) and case.involves_float64(finding):
+    if finding.op_types == ("Cast",) and _casts_stored_float64(finding, case):
         yield Suggestion(
             "a float64 variable or constant is cast here: make it float32 where it is created",
             detail='NumPy makes float64 by default. Write np.zeros(shape, "float32"), or values.astype("float32").',
@@ -30,7 +30,7 @@ def propose(finding: Finding, case: Situation) -> Iterator[Suggestion]:
         )
     if case.model is None or not finding.layers:
         return
-    layers = [case.layers.get(label) for label in finding.layers]
+    layers = map(case.layers.get, finding.layers)
     if finding.op_types == ("Einsum",) and all(map(multiplies_matrices_for_scores, layers)):
         yield Suggestion(
             "call the attention layer with return_attention_scores=True, and take the first result",
@@ -40,12 +40,19 @@ def propose(finding: Finding, case: Situation) -> Iterator[Suggestion]:
             id="attention-scores",
         )
     if kind_of(finding.cause) in ("rnn-loop", "arguments"):
-        first, *rest = (recurrent.harmless_arguments(layer, case) for layer in layers)
+        first, *rest = (recurrent.harmless_arguments(label, case) for label in finding.layers)
         arguments = {name: proposal.literal(value) for name, value in first.items()}
         code = _edited_lines(finding, case, _passing(arguments, ("LSTM", "GRU")))
         if code and all(other == first for other in rest):
             written = ", ".join(f"{name}={value}" for name, value in arguments.items())
             yield Suggestion(f"pass {written}, which brings the fused kernel back", code, id="fused-rnn")
+
+
+def _casts_stored_float64(finding: Finding, case: Situation) -> bool:
+    """As against a batch, or the result of a layer that computes in float64."""
+    casts = () if kind_of(finding.cause) == "input" else finding.ops
+    narrowed = {edge.tail for edge in case.report.edge_records if edge.dtype == "float64" and edge.head in casts}
+    return any(op.op in ("ReadVariableOp", "Const", "_Arg") for op in case.report.op_records if op.name in narrowed)
 
 
 def on_the_users_line(finding: Finding, case: Situation, suggestion: Suggestion) -> Suggestion:
@@ -68,8 +75,15 @@ def _edited_lines(finding: Finding, case: Situation, edit: _Edit) -> str | None:
 
 
 def line_at(source: str) -> str:
+    """Empty if it cannot be read, or cannot be quoted."""
     path, number = phrases.split_source(source)
-    return linecache.getline(path, number or 0).strip()
+    line = linecache.getline(path, number or 0).strip()
+    return line if can_be_quoted(line) else ""
+
+
+def can_be_quoted(code: str) -> bool:
+    """Every format takes the working directory out of a snippet, which would change code that names it."""
+    return phrases.without_folder(code) == code
 
 
 def where(relation: str, source: str, suffix: str = "") -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from placement_audit import errors
 from placement_audit.codes import CODES, MAX_NEGLIGIBLE_SHARE, kind_of
 from placement_audit.fixes import line_edits
+from placement_audit.predict.rules.context import listed
 from placement_audit.predict.rules.cpu_work import ON_INPUTS_ALONE
 from placement_audit.report import advice, upgrades
 from placement_audit.report.model import Finding, Rank, Report, Suggestion
@@ -36,6 +37,7 @@ _PROPOSERS = {
     "embedding-fallback": embedding.propose_for_fallbacks,
     "other-optimizer": compiling.propose_others,
 }
+_BARE_CELLS = {f"RNN({name}Cell)": f"use {name} for RNN({name}Cell)" for name in ("LSTM", "GRU")}
 _BY_CAUSE: dict[str | None, Suggestion] = {"mask": advice.PAD_ON_THE_RIGHT, "loss-scaling": advice.FULL_PRECISION}
 
 
@@ -231,6 +233,10 @@ def _without_model(finding: Finding, case: Situation) -> list[Suggestion]:
     """What the op types alone allow, for a function or a SavedModel."""
     if case.involves_float64(finding):
         return [advice.FLOAT32_FUNCTION]
+    if finding.code == "slow-recurrent" and finding.cause and finding.cause.details:
+        changes = listed(_BARE_CELLS.get(obstacle, f"drop {obstacle}") for obstacle in finding.cause.details)
+        regain = Suggestion(f"{changes}, to regain the fused kernel", id="fused-rnn")
+        return [] if recurrent.would_lose_mask(finding.layers, case) else [regain]
     if kind_of(finding.cause) == "op-needs-xla":
         return []
     if finding.code == "xla-unsupported":

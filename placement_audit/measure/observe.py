@@ -52,10 +52,12 @@ def observe(trace: Trace, predicted: Report, inputs: Any) -> Report:
     surprises = [error for error in seen.errors if not any(_same_cause(error, each) for each in errors)]
 
     judged = predict(trace, machine, observed_devices=seen.devices) if moved or refuted else predicted
+    of_the_target = judged if machine.name == predicted.target else predicted  # another GPU has other defects
     findings = [
         *(error for error in errors if error not in refuted),
         *(_located(error, predicted.op_records) for error in surprises),
-        *(finding for finding in judged.findings if finding.severity != "error"),
+        *(finding for finding in judged.findings if finding.severity != "error" and finding.code != "known-defect"),
+        *(finding for finding in of_the_target.findings if finding.code == "known-defect"),
         *_moves(() if refuted else moved, seen.devices),  # the devices of a graph that was to fail were only a guess
         *(_mismatch(f"The real run got past a predicted {error.code}", error) for error in refuted),
         *(_mismatch(f"The real run raised a {error.code} that was not predicted", error) for error in surprises),

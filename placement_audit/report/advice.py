@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from placement_audit.codes import MAX_NEGLIGIBLE_SHARE
 from placement_audit.report.model import Rank, Report, Suggestion
+from placement_audit.report.records import with_suggestions
 from placement_audit.support import phrases
 from placement_audit.support.phrases import ADDED_LINE
 from placement_audit.targets.defects import Fix
@@ -88,22 +89,12 @@ def for_fix(fix: Fix, remark: str = "") -> Suggestion:
 def for_program_with_line(report: Report) -> Report:
     """The report on a program that calls `enable_rewrites()`, if not in time for each step."""
     title = "move your `enable_rewrites()` before this step, and leave it enabled: it was not in force here"
-
-    def reworded(suggestions: Sequence[Suggestion]) -> tuple[Suggestion, ...]:
-        return tuple(replace(each, title=title, snippet="") if each.id == LINE else each for each in suggestions)
-
-    findings = tuple(replace(finding, suggestions=reworded(finding.suggestions)) for finding in report.findings)
-    return replace(report, findings=findings, advice=reworded(report.advice))
+    return with_suggestions(report, lambda each: replace(each, title=title, snippet="") if each.id == LINE else each)
 
 
 def without(report: Report, followed: str) -> Report:
     """The report without the advice that has this id."""
-
-    def others(suggestions: Sequence[Suggestion]) -> tuple[Suggestion, ...]:
-        return tuple(each for each in suggestions if each.id != followed)
-
-    findings = tuple(replace(finding, suggestions=others(finding.suggestions)) for finding in report.findings)
-    return replace(report, findings=findings, advice=others(report.advice))
+    return with_suggestions(report, lambda each: None if each.id == followed else each)
 
 
 # Running on the CPU.

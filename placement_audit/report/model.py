@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import pandas
     import rich.text
 
-# All that a report is made of. Only the formats import `records`.
+# All that a report is made of. Only this package imports `records`.
 __all__ = ["Edge", "Effect", "Finding", "PlacedOp", "Policy", "ProgramStep", "Rank", "Report", "Suggestion"]
 
 

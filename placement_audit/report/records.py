@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 from placement_audit.codes import CODES, VERDICTS, Cause, Code, Consequence, Severity, Verdict
 from placement_audit.graph.trace import LayerInfo, Phase, Role
 from placement_audit.support import phrases
+from placement_audit.support.iterables import unique
 
 
 class PlacedOp(NamedTuple):
@@ -176,17 +177,16 @@ def portable(report: AnyReport) -> AnyReport:
     """The report as every format writes it: it is passed on to others, and must not name the folder it was made in."""
     plain = phrases.without_folder
 
-    def reworded(suggestions: Iterable[SuggestionRecord]) -> tuple[SuggestionRecord, ...]:
-        return tuple(replace(each, title=plain(each.title), detail=plain(each.detail)) for each in suggestions)
+    def reworded(each: SuggestionRecord) -> SuggestionRecord:
+        return replace(each, title=plain(each.title), snippet=plain(each.snippet), detail=plain(each.detail))
 
-    report = with_paths(report, phrases.portable_path)
+    report = with_suggestions(with_paths(report, phrases.portable_path), reworded)
     findings = (
         replace(
             finding,
             message=plain(finding.message),
             notes=tuple(map(plain, finding.notes)),
             source_line=finding.source_line and plain(finding.source_line),
-            suggestions=reworded(finding.suggestions),
         )
         for finding in report.findings
     )
@@ -196,8 +196,13 @@ def portable(report: AnyReport) -> AnyReport:
         unchecked=tuple(map(plain, report.unchecked)),
         caveats=tuple(map(plain, report.caveats)),
         findings=tuple(findings),
-        advice=reworded(report.advice),
     )
+
+
+def with_suggestions(report: AnyReport, convert: Callable[[SuggestionRecord], SuggestionRecord | None]) -> AnyReport:
+    """The report with each piece of its advice converted, or for None left out."""
+    findings = (replace(finding, suggestions=unique(map(convert, finding.suggestions))) for finding in report.findings)
+    return replace(report, findings=tuple(findings), advice=unique(map(convert, report.advice)))
 
 
 def with_paths(report: AnyReport, convert: Callable[[str], str]) -> AnyReport:

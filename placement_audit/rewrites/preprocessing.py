@@ -88,6 +88,11 @@ def advise(finding: Finding, case: Situation) -> Suggestion | None:
         imports = f"{proposal.import_keras(model)}\nimport tensorflow as tf"
         code = f"{imports}\n{proposal.on_a_copy(model, cut)}\n{proposal.comment(warning)}\n{_MAP}{_WHOLE}{_USE}"
         return Suggestion(title, code, detail=f"{warning} {detail}", id=INTO_THE_PIPELINE.id)
+    in_graph = {id(adapter_for(node).node_layer(node)) for node in nodes}
+    if any(id(layers[label]) in in_graph for label in labels if label not in leading):
+        return None  # it comes after a layer that trains
+    if sum(is_a(layers[label], *_LOOKUPS) for label in labels) > 1:  # each has a feature of its own, so no chain
+        return Suggestion(title, detail=detail, id=INTO_THE_PIPELINE.id)
     chain = proposal.call("steps = rewrites.find_layers", "model", proposal.literal(labels))
     arguments = "x" if is_a(layers[labels[0]], *_LOOKUPS) else "x, training=training"
     prepare = f"def prepare(x, training):\n    for step in steps:\n        x = step({arguments})\n    return x\n"

@@ -185,7 +185,9 @@ def on_a_copy(model: Model, statement: str) -> str:
 
 
 def comment(words: str) -> str:
-    return textwrap.fill(printable(words), _WIDTH, initial_indent="# ", subsequent_indent="# ")
+    """A path in it stays whole."""
+    wrapper = textwrap.TextWrapper(_WIDTH, "# ", "# ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(printable(words))
 
 
 def import_keras(model: Model) -> str:

@@ -6,7 +6,7 @@ Before: `LSTM(8, recurrent_dropout=0.2)`, a loop of small ops. After: `LSTM(8, d
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -78,13 +78,13 @@ def propose(case: Situation) -> Iterator[Proposal]:
 
 def _for_speed(case: Situation) -> Iterator[Proposal]:
     """One rewrite for each set of changes, so that a harmless one does not wait on one that alters training."""
-    slow = [each for each in case.findings("slow-recurrent", "cpu-fallback") if not case.involves_float64(each)]
-    layers, is_masked = case.layers, has_masks(case.model)
-    if is_masked and not case.rewritten and IGNORED_MASK in defects_of(case.target):
-        return  # the fused kernel would trade a slow step for wrong numbers
-    blamed = (label for finding in slow for label in finding.layers if label in layers)
-    rnns = {label: list(filter(_could_fuse, _unwrapped(layers[label]))) for label in blamed}
+    slow = [each for each in case.caused_by("arguments", "rnn-loop") if not case.involves_float64(each)]
+    blamed = (label for finding in slow for label in finding.layers if label in case.layers)
+    rnns = {label: list(filter(_could_fuse, _unwrapped(case.layers[label]))) for label in blamed}
     for labels in grouped(filter(rnns.get, rnns), lambda label: _describe(rnns[label][0])):
+        if would_lose_mask(labels, case):
+            continue
+        is_masked = _is_masked(labels, case)
         changed = {name for label in labels for rnn in rnns[label] for name in _changes(rnn)}
         details = (
             "The layer then computes another function: train it anew." if changed & _OTHER_OUTPUTS else "",
@@ -102,10 +102,23 @@ def _for_speed(case: Situation) -> Iterator[Proposal]:
         )
 
 
-def harmless_arguments(layer: Layer | None, case: Situation) -> dict[str, Any]:
+def harmless_arguments(label: str, case: Situation) -> dict[str, Any]:
     """The arguments that give an LSTM or GRU its fused kernel, if they leave its numbers alone. Else none."""
-    changes = _changes(layer) if layer is not None and is_a(layer, "LSTM", "GRU") and not has_masks(case.model) else {}
+    is_plain = is_a(case.layers.get(label), "LSTM", "GRU") and not _is_masked([label], case)
+    changes = _changes(case.layers[label]) if is_plain else {}
     return changes if changes.keys() <= _SAME_ALGORITHM else {}
+
+
+def would_lose_mask(labels: Collection[str], case: Situation) -> bool:
+    """Whether the fused kernel would trade these layers' slow step for wrong numbers."""
+    return not case.rewritten and IGNORED_MASK in defects_of(case.target) and _is_masked(labels, case)
+
+
+def _is_masked(labels: Collection[str], case: Situation) -> bool:
+    """A mask may also be passed by hand. Keras's loop gives it three axes, where those of dropout have two."""
+    own = {op.name for op in case.report.op_records if op.layer in labels}
+    flags = (edge for edge in case.report.edge_records if edge.dtype == "bool" and edge.head in own)
+    return any(len(edge.shape or ()) == 3 for edge in flags) or (case.model is not None and has_masks(case.model))
 
 
 def has_masks(model: Model) -> bool:

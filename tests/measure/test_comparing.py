@@ -103,22 +103,47 @@ def steps_that_fail():
     with pytest.raises(AuditError, match=r"its step does not run on the CPU.*py_function"):
         compare(model, x, y, batch_sizes=[2])
 
-    class LimitedOnTheGpu(keras.Sequential):
+    return {name: compare(limited_on_the_gpu(x, name), x, y) for name in ("too large", "Insufficient Memory")}
+
+
+def limited_on_the_gpu(x, complaint):
+    class Limited(keras.Sequential):
         def train_step(self, data):
-            limit = 2 if tf.config.list_logical_devices("GPU") else 100
-            tf.Assert(tf.shape(data[0])[0] <= limit, ["too large"])
+            limit = 8 if tf.config.list_logical_devices("GPU") else 100
+            tf.Assert(tf.shape(data[0])[0] <= limit, [complaint])
             return super().train_step(data)
 
-    model = LimitedOnTheGpu([keras.Input(x.shape[1:]), layers.Dense(1)])
+    model = Limited([keras.Input(x.shape[1:]), layers.Dense(1)])
     model.compile("sgd", "mse")
-    return compare(model, x, y, batch_sizes=[2, 4])
+    return model
 
 
 @pytest.mark.once
-def test_the_gpu_is_blamed_for_a_step_that_fails_at_a_named_size_unless_the_cpu_fails_too():
-    comparison = on_stand_in(steps_that_fail)
-    assert (comparison.agrees, list(comparison.timings["batch_size"])) == (False, [2])
-    assert comparison.failure.startswith("with a batch of 4, ") and "too large" in comparison.failure
+def test_the_gpu_is_blamed_for_a_step_that_fails_at_any_size_unless_the_cpu_fails_too_or_memory_ran_out():
+    failed, out_of_memory = on_stand_in(steps_that_fail).values()
+    assert (failed.agrees, list(failed.timings["batch_size"])) == (False, [8])
+    assert failed.failure.startswith("with a batch of 32, ") and "too large" in failed.failure
+    assert out_of_memory.agrees and out_of_memory.unchecked[-1].startswith("A batch of 32 failed on the GPU")
+
+
+def unusual_batches():
+    class OwnTargets(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, **options):
+            assert y is None, "the weights were taken for targets"
+            return tf.reduce_mean(y_pred**2)
+
+    unlabelled = OwnTargets([keras.Input(ROWS.shape[1:]), layers.Dense(1)])
+    unlabelled.compile("sgd", "mse")
+    stateful = keras.Sequential([keras.Input((3, 2), batch_size=4), layers.GRU(2, stateful=True)])
+    weights = np.ones(len(ROWS), "float32")
+    return compare(unlabelled, ROWS, None, weights, batch_sizes=[2]), compare(stateful, np.ones((4, 3, 2), "float32"))
+
+
+@pytest.mark.once
+def test_weights_need_no_targets_and_a_stateful_model_keeps_its_batch_size():
+    unlabelled, stateful = on_stand_in(unusual_batches)
+    assert unlabelled.agrees and unlabelled.subject.startswith("train step")
+    assert (stateful.agrees, list(stateful.timings["batch_size"])) == (True, [4])
 
 
 def subtler_faults():

@@ -1,6 +1,7 @@
 """audit(observe=True) on the stand-in GPU."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ def surprises():
     poorer = KernelTable.of(
         each for each in live.kernels if (each.op, each.device) != ("ResourceApplyGradientDescent", "GPU")
     )
+    without_plugin = dataclasses.replace(live, plugin=None)
     total = tf.Variable(tf.zeros(4))
 
     @tf.function
@@ -102,6 +104,9 @@ def surprises():
     }
     with workers_on(without=("Tanh",)):
         found["moved"] = audit(model, *data, observe=True)
+        with_relu = regressor(ROWS, [layers.Dense(4, activation=name) for name in ("relu", "tanh")], "sgd")
+        with mock.patch("placement_audit.targets.live.read", lambda: without_plugin):
+            found["another machine"] = audit(*with_relu, target="metal", observe=True)
     with workers_on(without=("ResourceApplyGradientDescent",)):
         found["raised"] = audit(*update, observe=True)
     with workers_on() as environment, pytest.raises(AuditError, match="does not see this one's GPU"):
@@ -122,6 +127,11 @@ def test_the_verdict_follows_an_op_that_ran_elsewhere(surprised):
     fallback, mismatch = report.findings[:2]
     assert (fallback.code, fallback.op_types, fallback.layer) == ("cpu-fallback", ("Tanh",), "hidden")
     assert (mismatch.code, mismatch.op_types, mismatch.layer) == ("prediction-mismatch", ("Tanh",), "hidden")
+
+
+@pytest.mark.once
+def test_a_run_on_another_machine_does_not_clear_the_target_of_wrong_numbers(surprised):
+    assert codes(surprised["another machine"]) == ["known-defect", "cpu-fallback", "prediction-mismatch"]
 
 
 @pytest.mark.once

@@ -1,11 +1,13 @@
 """`fix(save_as=...)` writes files that are right on the plugin without this package, or writes nothing."""
 
+import dataclasses
 import json
 import re
 
 import pytest
 
-from placement_audit import AuditError, audit, fix
+from placement_audit import AuditError, Target, audit, fix
+from placement_audit.targets.measurements import KernelResult, Measurements
 from tests.standin import StandIn
 
 pytestmark = pytest.mark.tensorflow
@@ -33,6 +35,18 @@ def test_a_file_that_would_be_wrong_or_need_the_package_is_not_written(tmp_path)
     with pytest.raises(AuditError, match=r"was not written.*SavedModel"):
         fix(*subclassed(), target="metal", save_as=tmp_path / "model.keras")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.keras": "earlier"}
+
+
+@pytest.mark.once
+def test_a_model_that_is_certain_to_abort_in_prediction_is_not_written(tmp_path):
+    import tensorflow as tf
+
+    aborting = Measurements(kernels=(KernelResult("Tanh", "float32", "aborts"),))
+    target = dataclasses.replace(Target.resolve("metal"), measurements=aborting)
+    model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(8, "tanh")])
+    with pytest.raises(AuditError, match=r"was not written\. .*Tanh aborts the process"):
+        fix(model, target=target, save_as=tmp_path / "model.keras")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.once

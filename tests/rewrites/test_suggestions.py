@@ -232,6 +232,74 @@ def test_an_argument_goes_only_to_a_layer_that_takes_it(kind, line, edited):
 
 
 @pytest.mark.once
+@pytest.mark.keras3
+@pytest.mark.parametrize(("name", "is_edited"), [("'attention'", True), ("{folder!r}[:0] + 'attention'", False)])
+def test_a_loops_line_is_edited_once_and_one_that_names_the_folder_is_not(name, is_edited, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    layer = f"layers.MultiHeadAttention(2, 4, name={name.format(folder=str(tmp_path))} + str(n))"
+    (tmp_path / "a.py").write_text(f"x = first = keras.Input((10, 8))\nfor n in range(2):\n    x = {layer}(x, x)\n")
+    names = runpy.run_path(str(tmp_path / "a.py"), {"keras": keras, "layers": layers})
+    snippet = audit(keras.Model(names["first"], names["x"]), target="metal").fallbacks[0].suggestions[0].snippet
+    edited = f"# in place of a.py:3\nx = {layer}(x, x, return_attention_scores=True)[0]"
+    assert snippet == edited if is_edited else snippet.startswith("# where the layer is called")
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_layer_that_is_given_a_mask_is_not_sent_to_a_kernel_that_ignores_it(as_function):
+    def offers_the_kernel(target, is_masked):
+        series, mask = keras.Input((5, 4)), keras.Input((5,), dtype="bool")
+        last = layers.GRU(4, unroll=True, dropout=0.5)(series, mask=mask if is_masked else None)
+        model = keras.Model([series, mask], [last, layers.Identity()(mask)])
+        subject = (lambda x: model(x, training=True)) if as_function else model
+        report = audit(subject, [tf.ones((2, 5, 4)), tf.ones((2, 5), "bool")], target=target)
+        return bool({"fused-rnn", "recurrent-layer"} & {each.id for each in report.suggestions})
+
+    assert offers_the_kernel("metal", is_masked=False) and offers_the_kernel("cuda", is_masked=True)
+    assert not offers_the_kernel("metal", is_masked=True)
+
+
+@pytest.mark.once
+def test_a_float64_variable_is_blamed_only_where_one_is_cast():
+    def blames_a_variable(*subject):
+        return "float32-variable" in [each.id for each in audit(*subject, target="metal").suggestions]
+
+    table = tf.Variable(np.ones((64, 64)))
+    assert blames_a_variable(tf.function(lambda x: x * tf.cast(table, "float32")), tf.ones((64, 64)))
+    model = keras.Sequential([keras.Input((4,), dtype="float64"), layers.Dense(4, dtype="float64")])
+    model.compile("sgd", "mse")
+    assert not blames_a_variable(model)
+
+
+@pytest.mark.once
+def test_advice_is_not_given_where_it_cannot_help():
+    def ids(model, op):
+        (finding,) = (each for each in audit(model, target="metal").fallbacks if op in each.op_types)
+        return [each.id for each in finding.suggestions]
+
+    zooms_features = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(2, 2), layers.RandomZoom(0.1)])
+    zooms_features.compile("sgd", "mse")
+    assert advice.INTO_THE_PIPELINE.id not in ids(zooms_features, "ImageProjectiveTransformV3")
+    scaled = keras.Sequential([keras.Input((2, 4)), layers.GRU(4, unroll=True)])
+    scaled.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
+    assert "recurrent-layer" not in ids(scaled, "IsFinite")
+
+
+@pytest.mark.once
+def test_the_lookups_of_two_features_are_not_chained():
+    class TwoFeatures(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (layers.StringLookup(vocabulary=[word]) for word in ("ash", "red"))
+
+        def call(self, x):
+            return self.first(x["tree"]) + self.second(x["colour"])
+
+    report = audit(TwoFeatures(), dict.fromkeys(("tree", "colour"), tf.constant(["ash"] * 4)), target="metal")
+    assert [each.snippet for each in report.suggestions if each.id == advice.INTO_THE_PIPELINE.id] == [""]
+
+
+@pytest.mark.once
 def test_an_old_plugin_is_to_be_upgraded():
     report = audit(*models.sequential(models.VECTORS, layers.Dense(4, "gelu")), target="metal-0.1.1")
     (erf,) = [finding for finding in report.fallbacks if "Erf" in finding.op_types]

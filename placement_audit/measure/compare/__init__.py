@@ -35,7 +35,7 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
     Raises:
         AuditError: There is no GPU, or the model or its step does not run on the CPU.
     """
-    sizes = BATCH_SIZES if batch_sizes is None else checked_batch_sizes(batch_sizes)
+    named = () if batch_sizes is None else checked_batch_sizes(batch_sizes)
     from placement_audit.measure.compare.accuracy import NumberCheck, Side
     from placement_audit.measure.compare.timing import with_steps
     from placement_audit.tracing.inputs import sample_of
@@ -64,7 +64,8 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
             with errors.reported("Looking for a known defect", unchecked):
                 found = replace(found, defect=check.matching_defect(gpu, found.divergence))
         if not found.failure:
-            found = with_steps(found, check, gpu, sizes, are_named=batch_sizes is not None)
+            sizes = named or ((check.fixed_size,) if check.fixed_size else BATCH_SIZES)
+            found = with_steps(found, check, gpu, sizes, are_named=bool(named))
     return found.noting(*unchecked)
 
 

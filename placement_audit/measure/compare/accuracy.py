@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from placement_audit.compat.keras import keras_of
-from placement_audit.compat.layers import named_layers, training_option
+from placement_audit.compat.layers import descendants, named_layers, training_option
 from placement_audit.compat.patch import patched, unconverted
 from placement_audit.compat.tensorflow import tf
-from placement_audit.compat.types import Layer, Model
+from placement_audit.compat.types import Layer, Model, is_a
 from placement_audit.errors import AuditError
 from placement_audit.measure import graph_jobs
 from placement_audit.measure.compare.differences import LOSS, LayerProbe, ToleranceCheck, Values
@@ -22,10 +22,11 @@ from placement_audit.measure.compare.result import Comparison, DefectMatch, Dive
 from placement_audit.measure.packing import keeping_outputs, pack, without_randomness
 from placement_audit.measure.worker import Failure, Worker
 from placement_audit.predict import pipeline
+from placement_audit.rewrites.proposal import defect_of
 from placement_audit.support.numerics import has_signal
 from placement_audit.support.progress import Progress
 from placement_audit.targets import Target
-from placement_audit.targets.defects import DEFECTS, Defect, Fix
+from placement_audit.targets.defects import Defect, Fix, by_name
 from placement_audit.tracing import Trace, trace
 from placement_audit.tracing.inputs import Sample
 from placement_audit.tracing.isolation import restoring_state
@@ -184,12 +185,21 @@ def _projected(tensor: Any) -> Any:
     return tf.reduce_sum(flat * weights)
 
 
+def _fixed_batch_size(model: Model) -> int | None:
+    """A stateful RNN takes no other than the one that it has states for."""
+    rnns: list[Any] = [layer for layer in descendants(model) if is_a(layer, "RNN")]
+    states = tf.nest.flatten([rnn.states for rnn in rnns if rnn.stateful and rnn.built])
+    return int(states[0].shape[0]) if states else None
+
+
 class NumberCheck:
     """Runs the model on the CPU once, and compares any number of runs on the GPU with that."""
 
     def __init__(self, model: Model, sample: Sample, cpu: Side, machine: Target, show: Progress) -> None:
         self.model, self.sample, self.cpu, self.show = model, sample, cpu, show
-        self._batch = sample.batch(COMPARED_ROWS)
+        self.fixed_size = _fixed_batch_size(model)
+        rows = self.fixed_size or COMPARED_ROWS
+        self._batch = sample.batch(rows)
         show("outputs and gradients on the CPU")
         if not model.built:
             trace(model, self._batch[:1], step="predict", target=machine)  # builds it, as its first call would
@@ -205,7 +215,7 @@ class NumberCheck:
         rounds_inputs = machine.is_cuda_build and tf.config.experimental.tensor_float_32_execution_enabled()
         self.tolerances = ToleranceCheck(reference, tensor_float_32=rounds_inputs)
         activations = {id(value): value for probe, value in reference.items() if not probe.is_weight}
-        self.bytes_per_row = sum(np.asarray(value).nbytes for value in activations.values()) / COMPARED_ROWS
+        self.bytes_per_row = sum(np.asarray(value).nbytes for value in activations.values()) / rows
 
     def against(self, gpu: Side, *, locate: bool = True) -> Comparison:
         """Without `locate`, a divergence that shows only where layers are fused is not traced to its layer."""
@@ -252,11 +262,10 @@ class NumberCheck:
 
         With no `divergence`, the GPU failed. Only fixes that leave the model as it is can be tried.
         """
-        defects = {defect.name: defect for defect in DEFECTS if defect.consequence != "rounding"}
         suspects: list[tuple[Defect, bool]] = []  # each with whether it fits what was seen
         for finding in pipeline.predict(gpu.trace(self.model, self._batch[:1], step="predict"), gpu.target).findings:
-            cause = finding.cause
-            if cause and cause.kind == "defect" and (defect := defects.get(cause.details[0])):
+            if name := defect_of(finding):
+                defect = by_name(name)
                 fits = divergence.layer in finding.layers if divergence else defect.code == "kernel-refusal"
                 suspects.append((defect, fits))
         if not suspects:

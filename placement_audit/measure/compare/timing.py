@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,23 @@ _TRAINED_CALLS = 3  # an optimizer's momentum shows from the second
 _NUDGE, _ROUGH_NUDGE = 1e-5, 4e-3  # a little more than two devices' rounding differs by, in 32 and in 16 bits
 _SPREADS_ALLOWED = 3
 
+_OUT_OF_MEMORY = re.compile(
+    r"ResourceExhausted|MemoryError|SIGKILL|bad_alloc|OutOfMemory|Insufficient ?Memory|> 2\*\*32"
+)
+
+
+@dataclass(eq=False)
+class _StepFailed(Exception):
+    device: str
+    failure: Failure
+
 
 class _TimedStep:
-    """The model's step on one side, which is timed when this is made. Whatever runs it raises `Failure`."""
+    """The model's step on one side, which is timed when this is made. Whatever runs it raises `_StepFailed`."""
 
-    def __init__(self, check: NumberCheck, side: Side, size: int) -> None:
+    def __init__(self, check: NumberCheck, side: Side, size: int, stage: str) -> None:
+        self._device = "GPU" if side.target.has_gpu else "CPU"
+        check.show(f"timing batches of {size:,} on the {self._device} ({stage})")
         batch = check.sample.batch(size)
         self.trace = side.trace(check.model, batch, batch_size=size)
         self._worker, self._program = side.worker, pack(self.trace, batch)
@@ -43,11 +56,11 @@ class _TimedStep:
         # With `steps_per_execution`, a function that is given the iterator runs several steps.
         loops = any(argument.kind == "iterator" for argument in self.trace.arguments)
         steps = int(getattr(check.model, "steps_per_execution", None) or 1) if loops else 1
-        seconds = self._worker.run(graph_jobs.measure, self._program)
+        seconds = self._run(graph_jobs.measure, self._program)
         self.time = Spread(*(float(quartile) * 1000 / steps for quartile in np.percentile(seconds, (25, 50, 75))))
 
     def outputs(self) -> list[Any]:
-        return self._worker.run(graph_jobs.call, without_randomness(self._program))
+        return self._run(graph_jobs.call, without_randomness(self._program))
 
     def changes(self, weights: Sequence[int], nudge: float = 0) -> list[Any]:
         """How a few calls change these weights, each of which first moves by about `nudge` of its value."""
@@ -58,9 +71,15 @@ class _TimedStep:
             nudged = np.asarray(value * random.normal(1, nudge, value.shape), value.dtype)
             feeds[position] = feeds[position]._replace(arrays=(nudged,))
         program = without_randomness(self._program._replace(feeds=tuple(feeds)))
-        values = self._worker.run(graph_jobs.train, program, _TRAINED_CALLS, positions)
+        values = self._run(graph_jobs.train, program, _TRAINED_CALLS, positions)
         before = (feeds[position].arrays[0] for position in positions)
         return [np.ravel(new).astype("float32") - np.ravel(old) for new, old in zip(values, before, strict=True)]
+
+    def _run(self, job: Callable[..., list[Any]], *arguments: object) -> list[Any]:
+        try:
+            return self._worker.run(job, *arguments)
+        except Failure as failure:
+            raise _StepFailed(self._device, failure) from None
 
 
 def with_steps(
@@ -70,23 +89,18 @@ def with_steps(
     for position, size in enumerate(sizes):
         if position and not are_named and (cost := _excessive_cost(found.timing_records[-1], size, check)):
             return found.noting(f"Batches of {size:,} and up were left out, to save {cost}; name them to time them.")
-        steps = []
-        for device, side in (("CPU", check.cpu), ("GPU", gpu)):  # what fails on the CPU too is not the GPU's fault
-            check.show(f"timing batches of {size:,} on the {device} ({position + 1} of {len(sizes)})")
-            try:
-                steps.append(_TimedStep(check, side, size))
-            except Failure as failure:
-                return _after_failure(found, failure, device, size, are_named)
-            found = replace(found, subject=steps[0].trace.subject)
-        on_cpu, on_gpu = steps
-        found = replace(found, timing_records=(*found.timing_records, Timing(size, on_cpu.time, on_gpu.time)))
-        if found.agrees:
-            check.show(f"comparing the results for batches of {size:,}")
-            compared = _with_updates if on_cpu.trace.step == "train" else _with_outputs
-            try:
+        stage = f"{position + 1} of {len(sizes)}"
+        try:
+            on_cpu = _TimedStep(check, check.cpu, size, stage)  # first: what fails there is not the GPU's fault
+            found = replace(found, subject=on_cpu.trace.subject)
+            on_gpu = _TimedStep(check, gpu, size, stage)
+            if found.agrees:
+                check.show(f"comparing the results for batches of {size:,}")
+                compared = _with_updates if on_cpu.trace.step == "train" else _with_outputs
                 found = compared(found, check, on_cpu, on_gpu, size)
-            except Failure as failure:
-                found = replace(found, failure=f"its results for a batch of {size:,} could not be read: {failure}")
+        except _StepFailed as failed:
+            return _after_failure(found, failed.failure, failed.device, size)
+        found = replace(found, timing_records=(*found.timing_records, Timing(size, on_cpu.time, on_gpu.time)))
     return found
 
 
@@ -97,15 +111,15 @@ def _excessive_cost(last: Timing, size: int, check: NumberCheck) -> str:
     return "memory" if size * check.bytes_per_row > _SHARE_OF_MEMORY * memory else ""
 
 
-def _after_failure(found: Comparison, failure: Failure, device: str, size: int, is_named: bool) -> Comparison:
-    """A later batch that is merely too large, or that the user did not ask for, does not count against the GPU."""
+def _after_failure(found: Comparison, failure: Failure, device: str, size: int) -> Comparison:
+    """A later batch that is merely too large for memory does not count against the GPU."""
     is_first = not found.timing_records
     if device == "CPU" and is_first and found.agrees:
         raise AuditError(
             f"The layers of {found.subject} agree, but its step does not run on the CPU in a process of its own "
             f"({failure}), so it cannot be compared."
         )
-    if device == "GPU" and (is_first or (is_named and not failure.message.startswith("ResourceExhausted"))):
+    if device == "GPU" and (is_first or not _OUT_OF_MEMORY.search(failure.message)):
         return replace(found, failure=str(failure) if is_first else f"with a batch of {size:,}, {failure}")
     return found.noting(f"A batch of {size:,} failed on the {device}: {failure}.")
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from placement_audit.codes import Cause
 from placement_audit.graph.node import Node
@@ -14,11 +14,9 @@ from placement_audit.graph.op_facts import MATRIX_PRODUCTS, is_fused_rnn
 from placement_audit.predict.rules.context import RuleContext, listed
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.advice import HIDE_GPU
-from placement_audit.report.model import Finding, Suggestion
+from placement_audit.report.model import Finding
 from placement_audit.support.iterables import grouped, unique
 from placement_audit.support.phrases import count, duration, place, size
-
-_BARE_CELLS = {"RNN(LSTMCell)": "LSTM", "RNN(GRUCell)": "GRU"}
 
 
 class _SlowLayer(NamedTuple):
@@ -90,7 +88,6 @@ def _finding(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
     cause, fused_op, names = layers[0].cause, layers[0].fused_op, tuple(layer.name for layer in layers)
     which = f'"{names[0]}"' if len(names) == 1 else count(len(names), "layer")
     working = [node for layer in layers for node in layer.nodes if context.roles[node] != "plumbing"]
-    fields: dict[str, Any] = {}
     if cause.kind == "mask":
         message = f"A mask prevents {which} from using the fused kernel, unless sequences are padded on the right"
         notes = [
@@ -103,17 +100,12 @@ def _finding(context: RuleContext, layers: list[_SlowLayer]) -> Finding:
         blamed = listed(cause.details, 6) or "Something other than the usual arguments"
         message = f"{blamed} {'prevent' if len(cause.details) > 1 else 'prevents'} {which} from using the fused kernel"
         notes = [f"in place of one {fused_op} for the sequence, {_work(working)}", *_crossings(context, working)]
-        fields["op_types"] = (fused_op,)
-    if cause.details and context.trace.step == "call":  # a model gets a rewrite instead, which can be checked
-        fixes = [f"use {_BARE_CELLS[one]} for {one}" if one in _BARE_CELLS else f"drop {one}" for one in cause.details]
-        fields["suggestions"] = (Suggestion(f"{listed(fixes)}, to regain the fused kernel", id="fused-rnn"),)
     sources = unique(layer.source for layer in layers)
     if len(sources) > 1:
         notes.append(f"also at {listed(map(place, sources[1:]))}")
     source = sources[0] if sources else context.source_of((), names)
-    return context.finding(
-        "slow-recurrent", message, (), cause=cause, layers=names, source=source, notes=notes, **fields
-    )
+    missed = () if cause.kind == "mask" else (fused_op,)
+    return Finding("slow-recurrent", message, missed, layers=names, source=source, notes=tuple(notes), cause=cause)
 
 
 def _work(working: list[Node]) -> str:

@@ -26,9 +26,9 @@ from placement_audit.errors import AuditError
 from placement_audit.fixes.eager_edits import EagerCode
 from placement_audit.graph.trace import Step, Trace
 from placement_audit.predict import pipeline
+from placement_audit.predict.pipeline import with_source_line
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.defects import across_steps
-from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.program.guards.tensorflow_files import WRITING_OPS
 from placement_audit.program.jobs import Check, FoundAcrossSteps, ProgressEvent, StepAudited
 from placement_audit.program.loop_watcher import Novelty
