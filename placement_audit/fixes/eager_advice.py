@@ -12,7 +12,6 @@ from placement_audit.fixes.line_edits import line_at, where, with_arguments
 from placement_audit.graph.trace import Trace
 from placement_audit.predict import pipeline
 from placement_audit.predict.rules.context import listed, subject
-from placement_audit.predict.rules.runner import with_source_line
 from placement_audit.report import advice
 from placement_audit.report.model import Finding, Rank, Report, Suggestion
 from placement_audit.rewrites.proposal import remains
@@ -119,4 +118,4 @@ def _as_one(findings: list[Finding], source: str | None) -> list[Finding]:
         share=None if None in shares else sum(share or 0 for share in shares),
         cause=Cause("eager"),
     )
-    return [with_source_line(one), *(finding for finding in findings if finding not in own)]
+    return [pipeline.with_source_line(one), *(finding for finding in findings if finding not in own)]

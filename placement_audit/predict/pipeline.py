@@ -2,6 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import importlib
+import linecache
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from placement_audit.codes import CODES
+from placement_audit.predict import rules
+from placement_audit.predict.rules.context import RuleContext
+from placement_audit.report.model import Finding
+from placement_audit.support.phrases import split_source
+
+
+
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,7 +29,6 @@ from placement_audit.predict.planned_step import roles_under_a_plan, rough_secon
 from placement_audit.predict.roles import assign_roles
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.cpu_work import check_cpu_fallback
-from placement_audit.predict.rules.runner import not_judged, run_rules
 from placement_audit.predict.step_graph import Liveness
 from placement_audit.predict.step_placement import complete_origins, place_step, use_devices
 from placement_audit.predict.step_time import StepCost
@@ -77,12 +92,13 @@ def _analyzed(trace: Trace, target: Target, observed_devices: Mapping[str, str] 
 @collector_paused()
 def report_of(context: RuleContext) -> Report:
     trace, target = context.trace, context.target
-    findings = tuple(with_outlook(each, context.fallbacks_with_rewrites) for each in run_rules(context))
+    findings = run_rules(context)
+    not_judged = (sentence for tell in _functions_named("unchecked") for sentence in tell(context))
     names = {node: node.full_name for node in context.placed.nodes}
     return Report(
         target=target.name,
         findings=findings,
-        unchecked=(*trace.unchecked, *not_judged(context), *target.caveats),
+        unchecked=(*trace.unchecked, *not_judged, *target.caveats),
         caveats=target.caveats,
         subject=trace.subject,
         op_records=tuple(_ops(context, findings, names)),
@@ -92,6 +108,38 @@ def report_of(context: RuleContext) -> Report:
         seconds_on_cpu=context.cost.total_on_cpu,
         seconds_with_rewrites=context.seconds_with_rewrites,
     )
+
+
+@functools.cache
+def _functions_named(prefix: str) -> tuple[Callable[[RuleContext], Iterable[Any]], ...]:
+    modules = [
+        importlib.import_module(each.name) for each in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")
+    ]
+    return tuple(value for module in modules for name, value in vars(module).items() if name.startswith(prefix))
+
+
+def run_rules(context: RuleContext) -> tuple[Finding, ...]:
+    findings: list[Finding] = [finding for rule in _functions_named("check_") for finding in rule(context)]
+    if any(finding.severity == "error" for finding in findings):
+        findings = [finding for finding in findings if not CODES[finding.code].about_speed_alone]
+    left = context.fallbacks_with_rewrites
+    return tuple(with_source_line(with_outlook(_with_refusals(finding, context), left)) for finding in findings)
+
+
+def _with_refusals(finding: Finding, context: RuleContext) -> Finding:
+    """For a step that was rewritten, say why the finding's ops were not."""
+    changes = (context.trace.rewrites or ()) if finding.severity != "note" else ()
+    notes = [f"{c.op} was not rewritten: {c.reason}" for c in changes if c.reason and c.op in finding.op_types]
+    return dataclasses.replace(finding, notes=(*finding.notes, *dict.fromkeys(notes))) if notes else finding
+
+
+def with_source_line(finding: Finding) -> Finding:
+    """The finding with the text of its line, if that can be read. A notebook's cells are in `linecache` too."""
+    path, line = split_source(finding.source or "")
+    if not line:
+        return finding
+    linecache.checkcache(path)
+    return dataclasses.replace(finding, source_line=linecache.getline(path, line).strip() or None)
 
 
 def _ops(context: RuleContext, findings: Sequence[Finding], names: dict[Node, str]) -> Iterator[PlacedOp]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import placement_audit
-from placement_audit.predict.rules import runner
-from placement_audit.predict.rules.runner import run_rules
+from placement_audit.predict import pipeline
+from placement_audit.predict.pipeline import run_rules
 from tests.graphs import Graph
 
 NEW_RULE = """
@@ -70,10 +70,10 @@ def test_any_order_gives_the_same_findings_and_changes_nothing(fails, codes, mon
     before, expected = state(context), run_rules(context)
     assert {finding.code for finding in expected} - {"known-defect"} == codes
     assert all(finding.cause for finding in expected)
-    rules = runner._functions_named("check_")
+    rules = pipeline._functions_named("check_")
     orders = (random.Random(seed).sample(rules, len(rules)) for seed in range(10))
     for order in itertools.chain([rules[::-1]], orders):
-        monkeypatch.setattr(runner, "_functions_named", lambda prefix, order=order: order)
+        monkeypatch.setattr(pipeline, "_functions_named", lambda prefix, order=order: order)
         assert set(run_rules(troubled(fails=fails))) == set(expected)
     assert state(context) == before
 

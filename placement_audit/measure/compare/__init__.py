@@ -36,7 +36,7 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
         AuditError: There is no GPU, or the model or its step does not run on the CPU.
     """
     named = () if batch_sizes is None else checked_batch_sizes(batch_sizes)
-    from placement_audit.measure.compare.accuracy import NumberCheck, Side
+    from placement_audit.measure.compare.accuracy import NumberCheck, Side, fixed_batch_size
     from placement_audit.measure.compare.timing import with_steps
     from placement_audit.tracing.inputs import sample_of
     from placement_audit.tracing.saved_model import load, require_tensorflow_backend
@@ -64,7 +64,8 @@ def compare(model: Model, *inputs: Any, batch_sizes: Iterable[int] | None = None
             with errors.reported("Looking for a known defect", unchecked):
                 found = replace(found, defect=check.matching_defect(gpu, found.divergence))
         if not found.failure:
-            sizes = named or ((check.fixed_size,) if check.fixed_size else BATCH_SIZES)
+            fixed = fixed_batch_size(model)
+            sizes = named or ((fixed,) if fixed else BATCH_SIZES)
             found = with_steps(found, check, gpu, sizes, are_named=bool(named))
     return found.noting(*unchecked)
 

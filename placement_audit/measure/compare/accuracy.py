@@ -22,7 +22,6 @@ from placement_audit.measure.compare.result import Comparison, DefectMatch, Dive
 from placement_audit.measure.packing import keeping_outputs, pack, without_randomness
 from placement_audit.measure.worker import Failure, Worker
 from placement_audit.predict import pipeline
-from placement_audit.rewrites.proposal import defect_of
 from placement_audit.support.numerics import has_signal
 from placement_audit.support.progress import Progress
 from placement_audit.targets import Target
@@ -185,7 +184,7 @@ def _projected(tensor: Any) -> Any:
     return tf.reduce_sum(flat * weights)
 
 
-def _fixed_batch_size(model: Model) -> int | None:
+def fixed_batch_size(model: Model) -> int | None:
     """A stateful RNN takes no other than the one that it has states for."""
     rnns: list[Any] = [layer for layer in descendants(model) if is_a(layer, "RNN")]
     states = tf.nest.flatten([rnn.states for rnn in rnns if rnn.stateful and rnn.built])
@@ -197,8 +196,7 @@ class NumberCheck:
 
     def __init__(self, model: Model, sample: Sample, cpu: Side, machine: Target, show: Progress) -> None:
         self.model, self.sample, self.cpu, self.show = model, sample, cpu, show
-        self.fixed_size = _fixed_batch_size(model)
-        rows = self.fixed_size or COMPARED_ROWS
+        rows = fixed_batch_size(model) or COMPARED_ROWS
         self._batch = sample.batch(rows)
         show("outputs and gradients on the CPU")
         if not model.built:
@@ -264,8 +262,8 @@ class NumberCheck:
         """
         suspects: list[tuple[Defect, bool]] = []  # each with whether it fits what was seen
         for finding in pipeline.predict(gpu.trace(self.model, self._batch[:1], step="predict"), gpu.target).findings:
-            if name := defect_of(finding):
-                defect = by_name(name)
+            if finding.cause and finding.cause.kind == "defect":
+                defect = by_name(finding.cause.details[0])
                 fits = divergence.layer in finding.layers if divergence else defect.code == "kernel-refusal"
                 suspects.append((defect, fits))
         if not suspects:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+
 import json
 import math
 import os
@@ -10,7 +14,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from placement_audit.measure.compare.chart import Chart
 from placement_audit.report import html
 from placement_audit.report.advice import HIDE_GPU
 from placement_audit.report.formats import text
@@ -159,8 +162,6 @@ class Comparison(ShownAsText):
         return html.page(_title(self), self._repr_html_(), path)
 
     def _repr_html_(self) -> str:
-        cpu = {row.batch_size: row.cpu for row in self.timing_records}
-        gpu = {row.batch_size: row.gpu for row in self.timing_records}
         return html.fragment(
             "comparison.html",
             comparison=self,
@@ -168,7 +169,7 @@ class Comparison(ShownAsText):
             advice=_advice(self),
             sections=_measurements(self, verbose=False),
             layers=_difference_table(self.difference_records[:MAX_FOLDED_ROWS]),
-            chart=Chart(cpu, gpu) if self.timing_records else None,
+            chart=Chart(self.timing_records) if self.timing_records else None,
         )
 
     def __str__(self) -> str:
@@ -265,3 +266,47 @@ def _error(error: float | None) -> str:
     if error is None:
         return "-"
     return "unbounded" if math.isinf(error) else f"{error:.2g}"
+
+
+_LABEL_HEIGHT = 14
+_MAX_TICKS = 8
+
+
+class Chart:
+    """Where the timings lie on the chart, in pixels. Both axes are logarithmic."""
+
+    width, height = 520, 250
+    left, right, top, bottom = 64, 468, 12, 208
+
+    def __init__(self, timings: Sequence[Timing]) -> None:
+        sizes = [row.batch_size for row in timings]
+        self.series = {"CPU": {row.batch_size: row.cpu for row in timings}, "GPU": {row.batch_size: row.gpu for row in timings}}
+        times = [time for row in timings for time in (*row.cpu, *row.gpu)]
+        self.y_ticks = _round_numbers(min(times), max(times))
+        self.x = _scale(sizes[0], sizes[-1], self.left + 20, self.right - 20)
+        self.y = _scale(self.y_ticks[0], self.y_ticks[-1], self.bottom, self.top)
+        self.x_ticks = [sizes[0]]
+        for size in sizes:
+            if self.x(size) - self.x(self.x_ticks[-1]) > (self.right - self.left) / (_MAX_TICKS + 1):
+                self.x_ticks.append(size)
+        # Where the lines end close together, their labels part.
+        cpu_end, gpu_end = self.y(timings[-1].cpu.median), self.y(timings[-1].gpu.median)
+        push = math.copysign(max(_LABEL_HEIGHT - abs(gpu_end - cpu_end), 0) / 2, gpu_end - cpu_end)
+        self.label_y = {"CPU": cpu_end - push, "GPU": gpu_end + push}
+
+
+def _round_numbers(least: float, most: float) -> list[float]:
+    """Numbers such as 0.5, 1, 2 and 5 that enclose a range."""
+    decades = range(math.floor(math.log10(least)) - 1, math.ceil(math.log10(most)) + 2)
+    for factors in ((1, 2, 5), (1,)):
+        ladder = [factor * 10.0**decade for decade in decades for factor in factors]
+        first, last = max(mark for mark in ladder if mark < least), min(mark for mark in ladder if mark > most)
+        marks = [mark for mark in ladder if first <= mark <= last]
+        if len(marks) <= _MAX_TICKS:
+            break
+    return marks
+
+
+def _scale(least: float, most: float, start: float, end: float) -> Callable[[float], float]:
+    span = math.log(most / least)
+    return lambda value: round(start + (end - start) * (math.log(value / least) / span if span else 0.5), 1)
