@@ -5,26 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import itertools
 import linecache
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from placement_audit.codes import CODES
-from placement_audit.predict import rules
-from placement_audit.predict.rules.context import RuleContext
-from placement_audit.report.model import Finding
-from placement_audit.support.phrases import split_source
-
-
-
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-
 from placement_audit.graph.node import Node
 from placement_audit.graph.sizes import byte_size
 from placement_audit.graph.trace import OpSpec, Trace
-from placement_audit.predict import grappler, metal_plugin
+from placement_audit.predict import grappler, metal_plugin, rules
 from placement_audit.predict.planned_step import roles_under_a_plan, rough_seconds_with_rewrites, with_outlook
 from placement_audit.predict.roles import assign_roles
 from placement_audit.predict.rules.context import RuleContext
@@ -34,6 +25,7 @@ from placement_audit.predict.step_placement import complete_origins, place_step,
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.model import Edge, Finding, PlacedOp, Report
 from placement_audit.support.garbage_collection import collector_paused
+from placement_audit.support.phrases import split_source
 from placement_audit.targets import Target
 from placement_audit.transforms.selection import is_metal
 

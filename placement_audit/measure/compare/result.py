@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-
-
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -280,7 +276,10 @@ class Chart:
 
     def __init__(self, timings: Sequence[Timing]) -> None:
         sizes = [row.batch_size for row in timings]
-        self.series = {"CPU": {row.batch_size: row.cpu for row in timings}, "GPU": {row.batch_size: row.gpu for row in timings}}
+        self.series = {
+            "CPU": {row.batch_size: row.cpu for row in timings},
+            "GPU": {row.batch_size: row.gpu for row in timings},
+        }
         times = [time for row in timings for time in (*row.cpu, *row.gpu)]
         self.y_ticks = _round_numbers(min(times), max(times))
         self.x = _scale(sizes[0], sizes[-1], self.left + 20, self.right - 20)
