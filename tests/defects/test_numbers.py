@@ -57,6 +57,14 @@ def on_the_cpu(name, step):
     return np.mean((outputs - 1) ** 2) if step == "train" else outputs
 
 
+def reshapes_its_product(name):
+    """Earlier releases of Keras 3 use a batched product for a Dense on sequences, with nothing before the bias."""
+    import tensorflow as tf
+
+    model, x = built(name)
+    return "BatchMatMulV2" not in {op.type for op in tf.function(model).get_concrete_function(x).graph.get_operations()}
+
+
 @pytest.mark.parametrize(("case", "defect"), ROWS)
 def test_flagged_exactly_when_the_numbers_differ(case, defect, measured):
     (_, name, step), (numbers, flagged) = case, measured[case]
@@ -64,6 +72,8 @@ def test_flagged_exactly_when_the_numbers_differ(case, defect, measured):
     differs = not np.allclose(numbers, on_the_cpu(name, step), rtol=tolerance, atol=tolerance)
     if name == "last_layer" and flagged == {"lost-relu": "may"}:  # Grappler folds its shape for this size of batch
         flagged = {"lost-relu": "yes"} if differs else {}
+    if name == "rank_3" and not reshapes_its_product(name):
+        defect = "lost-relu"
     if defect == "lost-relu" and not dense_emits_bias_add():
         defect = None
     if defect is ...:

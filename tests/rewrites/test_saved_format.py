@@ -10,6 +10,7 @@ import pytest
 from placement_audit import AuditError, audit, rewrites
 from placement_audit.compat.variables import is_pinned, storage
 from tests.conftest import keras_major
+from tests.requirements import keras_release
 from tests.rewrites import models
 from tests.rewrites.models import keras
 
@@ -35,6 +36,7 @@ def test_the_sample_of_format_1_loads_fixed(sample):
     assert audit(model, target="metal").verdict == "clean"
 
 
+@pytest.mark.skipif((3, 0) <= keras_release() < (3, 16), reason="Keras 3.16 saved it, with arguments that these lack")
 def test_the_sample_with_the_other_equivalent_ops_gives_the_outputs_that_it_gave(sample):
     """Its layers have softplus, selu, softsign, attention, a nearest resize and a dilation, all rewritten."""
     path = sample.with_name(sample.name.replace("format-1", "format-1-ops"))
