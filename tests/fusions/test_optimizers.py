@@ -159,6 +159,13 @@ def test_an_average_with_no_memory_is_not_lost_in_the_kernels_rounding():
     train(keras.optimizers.RMSprop(0.1, rho=0.0, epsilon=1e-12), gradient=lambda g: tf.where(g > 0.5, g, g * 1e-4))
 
 
+@pytest.mark.parametrize("name", ["Adam", "Nadam", "Lamb", "RMSprop", "Adadelta"])
+def test_the_least_epsilon_still_keeps_a_zero_gradient_from_making_a_nan(name):
+    import keras
+
+    train(getattr(keras.optimizers, name)(0.1, epsilon=2.0**-126), shapes=SHAPES[:1], gradient=lambda g: g * 0)
+
+
 @pytest.mark.parametrize("name", ["RMSprop", "Lamb"])
 def test_a_nan_stays_in_its_own_weight(name):
     import keras

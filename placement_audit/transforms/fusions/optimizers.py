@@ -126,6 +126,7 @@ def _sparse_adam(make: Maker, found: Found) -> list[Term]:
 
 def _uncorrected_adam(make: Maker, found: Found, variable: Term, rate: Term) -> tuple[Term, Term, Term]:
     """Subtract `rate * m / (sqrt(v / c) + epsilon)`. Returns the kernel, and sqrt(c) and its product with epsilon."""
+    require((found["epsilon"].number or 0) > 1e-30)  # or that product may be flushed to 0
     root = make("Sqrt", found["1 - beta2_power"])
     epsilon = make("Mul", found["epsilon"], root)
     return _kernel(make, "Adam", found, var=variable, lr=make("Mul", rate, root), epsilon=epsilon), root, epsilon

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -32,22 +33,15 @@ def _stack_case(draw: Draw) -> Case:
     return Case({"values": values, "value": np.stack(values, axis)}, {"num": count, "axis": axis})
 
 
-@op_rewrite(
-    "Pack",
-    title="stack by concatenating",
-    cases=_stack_case,
-    uses_shapes=False,
-)
+_stacking = functools.partial(op_rewrite, cases=_stack_case, uses_shapes=False)
+
+
+@_stacking("Pack", title="stack by concatenating")
 def pack(op: Op, values: list[Tensor]) -> Tensor:
     return concat([tf.expand_dims(value, op.attrs["axis"]) for value in values], op.attrs["axis"])
 
 
-@op_rewrite(
-    "Unpack",
-    title="unstack by splitting",
-    cases=_stack_case,
-    uses_shapes=False,
-)
+@_stacking("Unpack", title="unstack by splitting")
 def unpack(op: Op, x: Tensor) -> list[Tensor]:
     count, axis = op.attrs["num"], op.attrs["axis"]
     return [tf.squeeze(part, axis) for part in tf.split(x, count, axis)] if count else []

@@ -333,7 +333,6 @@ def _add_note(body: Body, fused: Proto, axis: int) -> list[str]:
     "left-padding",
     triggers=(FORWARD, BACKWARD, *CONDITIONALS),
     fixes="crash",
-    ops=(),
     title="let Keras 3's fused LSTM and GRU take left padding, gaps and empty sequences",
     example=_example,
     needs_gpu=True,

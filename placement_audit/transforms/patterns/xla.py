@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
@@ -86,13 +87,10 @@ def _fitted(starts: Tensor, room: Tensor) -> Tensor:
     return tf.maximum(tf.minimum(tf.cast(starts, "int32"), room), 0)
 
 
-@op_rewrite(
-    "XlaDynamicUpdateSlice",
-    title="select between the tensor and the padded update",
-    cases=_slice_case,
-    fixes="crash",
-    uses_shapes=False,
-)
+_slicing = functools.partial(op_rewrite, cases=_slice_case, fixes="crash", uses_shapes=False)
+
+
+@_slicing("XlaDynamicUpdateSlice", title="select between the tensor and the padded update")
 def update_slice(op: Op, x: Tensor, update: Tensor, indices: Tensor) -> Tensor:
     room = tf.shape(x) - tf.shape(update)
     before = _fitted(indices, room)
@@ -100,13 +98,7 @@ def update_slice(op: Op, x: Tensor, update: Tensor, indices: Tensor) -> Tensor:
     return tf.where(tf.pad(tf.fill(tf.shape(update), 1.0), paddings) > 0, tf.pad(update, paddings), x)
 
 
-@op_rewrite(
-    "XlaDynamicSlice",
-    title="use Slice",
-    cases=_slice_case,
-    fixes="crash",
-    uses_shapes=False,
-)
+@_slicing("XlaDynamicSlice", title="use Slice")
 def dynamic_slice(op: Op, x: Tensor, start_indices: Tensor, size_indices: Tensor) -> Tensor:
     sizes = tf.cast(size_indices, "int32")
     return tf.slice(x, _fitted(start_indices, tf.shape(x) - sizes), sizes)

@@ -1,10 +1,12 @@
-"""Resizing images, one axis after the other, as weighted sums of gathered rows.
+"""Resizing images, and work across their channels: contrast, and local response normalization.
 
-Which rows are read depends on how a quotient rounds, so NumPy or the CPU works them out, in the kernel's float32 steps.
+An image is resized one axis after the other, as weighted sums of gathered rows. Which rows are read depends on how a
+quotient rounds, so NumPy or the CPU works them out, in the kernel's float32 steps.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from placement_audit.compat.lazy import Tensor, np, tf
@@ -77,7 +79,7 @@ def _weighted(x: Tensor, weights: Any, axis: int) -> Tensor:
     return x * tf.constant(weights[(..., *[None] * (3 - axis))], tf.float32)
 
 
-def _case(draw: Draw) -> Case:
+def _resizing_case(draw: Draw) -> Case:
     old = draw.integers([2], 1, 7)
     new = draw.choice(old * draw.integers([2], 1, 3), draw.integers([2], 1, 9))
     attrs = draw.choice({"half_pixel_centers": True}, {"half_pixel_centers": True}, {"align_corners": True}, {})
@@ -90,14 +92,18 @@ def _case(draw: Draw) -> Case:
     )
 
 
-@op_rewrite("ResizeNearestNeighbor", title="resize with one gather for each axis", cases=_case)
+_SPREAD = "spread the gradient with weights and UnsortedSegmentSum"
+_resizing = functools.partial(op_rewrite, family="resizing", cases=_resizing_case)
+
+
+@_resizing("ResizeNearestNeighbor", title="resize with one gather for each axis")
 def resize_nearest(op: Op, x: Tensor, size: Tensor) -> Tensor:
     for axis, new in enumerate(elements_of(op, "size", size, 2), 1):
         x = tf.gather(x, _nearest_rows(op, sizes(x, 4)[axis], new), axis=axis)
     return x
 
 
-@op_rewrite("ResizeNearestNeighborGrad", title="sum the gradient of each pixel's copies", cases=_case)
+@_resizing("ResizeNearestNeighborGrad", title="sum the gradient of each pixel's copies")
 @in_float32
 def resize_nearest_gradient(op: Op, gradient: Tensor, size: Tensor) -> Tensor:
     for axis, old in enumerate(elements_of(op, "size", size, 2), 1):
@@ -111,7 +117,7 @@ def resize_nearest_gradient(op: Op, gradient: Tensor, size: Tensor) -> Tensor:
     return gradient
 
 
-@op_rewrite("ResizeBicubic", title="resize with gathers and weighted sums", cases=_case)
+@_resizing("ResizeBicubic", title="resize with gathers and weighted sums")
 def resize_bicubic(op: Op, x: Tensor, size: Tensor) -> Tensor:
     if op.dtype == "float64":
         raise Refusal("the GPU cannot compute in float64")
@@ -122,11 +128,8 @@ def resize_bicubic(op: Op, x: Tensor, size: Tensor) -> Tensor:
     return x
 
 
-_SPREAD = "spread the gradient with weights and UnsortedSegmentSum"
-
-
-@op_rewrite("ResizeBicubicGrad", title=_SPREAD, cases=_case, dtypes=("float32",))
-@op_rewrite("ResizeBilinearGrad", title=_SPREAD, cases=_case)
+@_resizing("ResizeBicubicGrad", title=_SPREAD, dtypes=("float32",))
+@_resizing("ResizeBilinearGrad", title=_SPREAD)
 @in_float32
 def resize_gradient(op: Op, gradient: Tensor, original: Tensor) -> Tensor:
     for axis, old in enumerate(sizes(original, 4)[1:3], 1):
@@ -136,3 +139,57 @@ def resize_gradient(op: Op, gradient: Tensor, original: Tensor) -> Tensor:
         shares = tf.reshape(shares, [*shape[:axis], rows.size, *shape[axis + 1 :]])
         gradient = _scatter(shares, as_indices(rows.ravel()), old, axis)
     return gradient
+
+
+_colours = functools.partial(op_rewrite, family="colours", dtypes=("float32",))
+
+
+def _contrast_case(draw: Draw) -> Case:
+    images = draw.summands((draw.batch(), 3, 4, 3))
+    return Case({"images": images, "contrast_factor": draw.floats((), 0, 2, plain=True)})
+
+
+@_colours("AdjustContrastv2", title="scale each channel about its mean", cases=_contrast_case, uses_shapes=False)
+@in_float32
+def adjust_contrast(op: Op, images: Tensor, factor: Tensor) -> Tensor:
+    mean = tf.reduce_mean(images, [-3, -2], keepdims=True)
+    return (images - mean) * factor + mean
+
+
+def _normalization_case(draw: Draw) -> Case:
+    shape = (draw.batch(), 2, 3, draw.integer(1, 8))
+    attrs = {"depth_radius": draw.integer(0, 5), "bias": 2.0, "alpha": 0.3, "beta": draw.choice(0.5, 0.75, 1.0)}
+    names = ("input", "input_grads", "input_image", "output_image")
+    return Case({name: draw.floats(shape, plain=draw.op == "LRNGrad") for name in names}, attrs)
+
+
+def _require_float32(op: Op) -> None:
+    if op.dtype != "float32":
+        raise Refusal("in 16 bits, the CPU's result depends on where its squares overflow")
+
+
+_normalization = functools.partial(_colours, cases=_normalization_case, check=_require_float32)
+
+
+@_normalization("LRN", title="sum the neighbouring channels with a band matrix")
+def local_response_normalization(op: Op, x: Tensor) -> Tensor:
+    """The CPU's kernel multiplies by the same matrix, so a NaN spreads over its pixel in both."""
+    channel = np.arange(op.size("input", 3))
+    band = np.float32(abs(channel[:, None] - channel) <= op.attrs["depth_radius"])
+    return x * tf.pow(tf.square(x) @ (band * op.attrs["alpha"]) + op.attrs["bias"], -op.attrs["beta"])
+
+
+@_normalization(
+    "LRNGrad",
+    title="sum the neighbouring channels with a convolution",
+    differs="where a square overflows, a gradient that is NaN on the CPU can be 0",
+)
+def local_response_normalization_gradient(op: Op, gradient: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def sum_of_neighbours(values: Tensor, factor: float) -> Tensor:
+        rows = tf.reshape(values, [-1, 1, op.size("input_image", 3), 1])
+        window = np.full([1, 2 * op.attrs["depth_radius"] + 1, 1, 1], factor, "float32")
+        return tf.reshape(tf.nn.conv2d(rows, window, 1, "SAME"), tf.shape(values))
+
+    alpha, beta = op.attrs["alpha"], op.attrs["beta"]
+    norm = sum_of_neighbours(tf.square(x), alpha) + op.attrs["bias"]
+    return gradient * tf.pow(norm, -beta) - x * sum_of_neighbours(gradient * y / norm, 2 * alpha * beta)
