@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from placement_audit import Target, audit
 from placement_audit.predict.pipeline import predict
-from placement_audit.predict.step_placement import place_step
+from placement_audit.predict.step_graph import place_step
 from placement_audit.support.garbage_collection import collector_paused
 from placement_audit.tracing import trace
 

@@ -20,8 +20,7 @@ from placement_audit.predict.planned_step import roles_under_a_plan, rough_secon
 from placement_audit.predict.roles import assign_roles
 from placement_audit.predict.rules.context import RuleContext
 from placement_audit.predict.rules.cpu_work import check_cpu_fallback
-from placement_audit.predict.step_graph import Liveness
-from placement_audit.predict.step_placement import complete_origins, place_step, use_devices
+from placement_audit.predict.step_graph import Liveness, complete_origins, place_step, use_devices
 from placement_audit.predict.step_time import StepCost
 from placement_audit.report.model import Edge, Finding, PlacedOp, Report
 from placement_audit.support.garbage_collection import collector_paused

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from placement_audit import AuditError, Target
 from placement_audit.predict import grappler
 from placement_audit.predict.metal_plugin import find_fusions, find_updates, orphaned_updates
-from placement_audit.predict.step_placement import place_step
+from placement_audit.predict.step_graph import place_step
 from tests.conftest import keras_major
 from tests.defects import optimizer_cases, random_networks
 from tests.defects.grappler_graphs import graphs_of

@@ -4,7 +4,7 @@ import pytest
 
 from placement_audit import AuditError, Target
 from placement_audit.graph.trace import Argument, BodyNode, Function, OpSpec, TensorType, Trace
-from placement_audit.predict import inlining, pipeline
+from placement_audit.predict import lowering, pipeline
 from tests.graphs import Graph
 
 FLOATS = (TensorType("float32", (None, 8)),)
@@ -37,5 +37,5 @@ def test_recursion_is_refused():
 
 def test_a_graph_that_inlining_would_blow_up_is_refused_before_it_is_built():
     functions = {f"f{level}": calling(*[f"f{level + 1}"] * 10) for level in range(12)}
-    with pytest.raises(AuditError, match=f"more than {inlining.MAX_OPS:,} ops"):
+    with pytest.raises(AuditError, match=f"more than {lowering.MAX_OPS:,} ops"):
         report_on(main=calling("f0"), f12=calling(), **functions)

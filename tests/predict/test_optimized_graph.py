@@ -4,7 +4,7 @@ import pytest
 
 from placement_audit.graph.op_facts import PLUMBING
 from placement_audit.predict import grappler
-from placement_audit.predict.step_placement import place_step
+from placement_audit.predict.step_graph import place_step
 from placement_audit.targets import resolve
 from tests.graphs import Graph, function
 

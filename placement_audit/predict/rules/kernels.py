@@ -8,7 +8,7 @@ from placement_audit.codes import Cause
 from placement_audit.graph.node import Node, Provenance
 from placement_audit.graph.op_facts import PLUMBING, needs_xla
 from placement_audit.predict.grappler import arithmetic, constant_folding
-from placement_audit.predict.inlining import must_compile
+from placement_audit.predict.lowering import must_compile
 from placement_audit.predict.rules.context import RuleContext, label_of, listed, op_types, subject, variables_among
 from placement_audit.report import advice
 from placement_audit.report.model import Finding
