@@ -6,10 +6,11 @@ Times are CPU time: python -m benchmarks.rewrites
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 CALLS = 2_000
@@ -46,33 +47,41 @@ MODELS = {
 }
 
 
+@contextlib.contextmanager
+def timing_rewrites() -> Iterator[list[float]]:
+    """Yields a list that gets the CPU time which the line adds to each call of a function."""
+    from placement_audit.compat.patch import patch
+    from placement_audit.transforms.engine.running import Runner
+
+    spent: list[float] = []
+
+    def timed(original: Callable[..., bytes], *arguments: Any) -> bytes:
+        start = time.thread_time()
+        chosen = original(*arguments)
+        spent.append(time.thread_time() - start)
+        return chosen
+
+    with patch(Runner, "choose", timed):
+        yield spent
+
+
 def first_step(name: str) -> dict[str, float]:
     """CPU time of a first `fit`, and of the rewriting within it. ConvNeXt has no first step without the rewrites."""
     import numpy as np
     import tensorflow as tf
 
     import placement_audit
-    from placement_audit.transforms.engine.running import Runner
 
-    spent, untimed = [0.0], Runner.choose
-
-    def timed(*arguments: Any) -> bytes:
-        start = time.thread_time()
-        chosen = untimed(*arguments)
-        spent[0] += time.thread_time() - start
-        return chosen
-
-    Runner.choose = timed  # type: ignore[method-assign, assignment]
     model = MODELS[name](tf.keras)
     model.compile("adam", "mse")
     x, y = (np.ones((2, *shape[1:]), "float32") for shape in (model.inputs[0].shape, model.outputs[0].shape))
     start = time.thread_time()
-    with placement_audit.enable_rewrites() as handle:
+    with timing_rewrites() as spent, placement_audit.enable_rewrites() as handle:
         enabling, start = time.thread_time() - start, time.process_time()
         model.fit(x, y, verbose=0)
         seconds = time.process_time() - start
     nodes = sum(change.nodes for change in handle.applied)
-    return {"seconds": seconds, "rewriting": spent[0], "enabling": enabling, "nodes": nodes}
+    return {"seconds": seconds, "rewriting": sum(spent), "enabling": enabling, "nodes": nodes}
 
 
 def cached_call() -> dict[str, float]:

@@ -128,7 +128,7 @@ def print_ops(rows: dict[str, Row], count: int) -> None:
 def bounds(rows: dict[str, Row], models: Models) -> Iterator[tuple[str, dict[str, float], float]]:
     """What is bounded, its value for each model that was measured, and its limit."""
 
-    def having(*columns: str, loops: bool | None = None) -> list[tuple[str, Step, Step]]:
+    def having(*columns: str, loops: bool | None = None) -> list[tuple[Any, ...]]:
         chosen = [name for name in rows if has(rows[name], *columns) and loops in (None, models.loops(name))]
         return [(name, *(rows[name][column] for column in columns)) for name in chosen]
 
@@ -140,6 +140,8 @@ def bounds(rows: dict[str, Row], models: Models) -> Iterator[tuple[str, dict[str
     yield "With loops, line / (1.5 × CPU + 10 ms)", slack, 1
     kernels = {name: launches(a) / launches(b) for name, a, b in having("line", "keras2") if name == "resnet50"}
     yield "Launches with the line / Keras 2's", kernels, 1.5
+    added = {name: a["rewriting_seconds"] / (a["first_seconds"] - a["rewriting_seconds"]) for name, a in having("line")}
+    yield "Rewriting / the rest of a first step", added, 0.2
     for sixteen_bits, limit in (False, 0.1), (True, 2):
         errors = {
             name: 100 * loss_error(a, b) for name, a, b in having("line", "cpu") if b["sixteen_bits"] == sixteen_bits

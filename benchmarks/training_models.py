@@ -399,3 +399,10 @@ def ctc(rows: int) -> Built:
 
     steps = [layers.Conv1D(64, 5, padding="same", activation="relu"), layers.Dense(30)]
     return compiled(floats(rows, 100, 40), 1 + integers(29, rows, 10), steps, loss)
+
+
+@looping(32)
+def lstm_autoencoder(rows: int) -> Built:
+    x = floats(rows, 100, 4)
+    decoder = layers.RepeatVector(100), layers.LSTM(64, return_sequences=True), layers.TimeDistributed(layers.Dense(4))
+    return compiled(x, x, [layers.LSTM(64, activation="relu"), *decoder], "mse")

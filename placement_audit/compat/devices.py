@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from placement_audit.compat.errors import private_imports
 from placement_audit.compat.patch import Replacement, patch
 from placement_audit.compat.tensorflow import context, ops, tf
 from placement_audit.compat.types import Tensor
+from placement_audit.support.iterables import grouped
 
 with private_imports():
     from tensorflow.core.framework.kernel_def_pb2 import KernelList
@@ -68,22 +70,28 @@ def once_started(listener: Callable[[], None]) -> None:
     waiting = [patch(context.Context, "ensure_initialized", start_and_tell)]
 
 
+_registry: list[bytes] = []  # as last read
+
+
 def registered_kernels() -> bytes:
     """A serialized KernelList."""
-    return _taken(pywrap_tf_session.TF_GetAllRegisteredKernels())
+    buffer = pywrap_tf_session.TF_GetAllRegisteredKernels()
+    try:
+        _registry[:] = [bytes(pywrap_tf_session.TF_GetBuffer(buffer))]
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(buffer)  # TensorFlow's own wrapper never frees it
+    return _registry[0]
 
 
 def kernels_for_op(op_type: str) -> Sequence[Any]:
-    """The KernelDefs that this process has for the op, on any device."""
-    return list(KernelList.FromString(_taken(pywrap_tf_session.TF_GetRegisteredKernelsForOp(op_type))).kernel)
+    """The op's KernelDefs on any device, when all were last read: TensorFlow searches them all for each op."""
+    return _by_op(_registry[0] if _registry else registered_kernels()).get(op_type, ())
 
 
-def _taken(buffer: object) -> bytes:
-    """TensorFlow's own wrappers never free these buffers."""
-    try:
-        return bytes(pywrap_tf_session.TF_GetBuffer(buffer))
-    finally:
-        pywrap_tf_session.TF_DeleteBuffer(buffer)
+@functools.lru_cache(maxsize=1)
+def _by_op(registry: bytes) -> dict[str, list[Any]]:
+    kernels = grouped(KernelList.FromString(registry).kernel, operator.attrgetter("op"))
+    return {alike[0].op: alike for alike in kernels}
 
 
 def pluggable_device_types() -> set[str]:

@@ -119,15 +119,9 @@ def host_ports(kind: OpSpec, kernel: Kernel) -> tuple[Sequence[bool], Sequence[b
     return ports(signature.input_arg), ports(signature.output_arg)
 
 
-@functools.cache
-def _cpu_kernels(op_type: str) -> list[Proto]:
-    return [
-        each for each in devices.kernels_for_op(op_type) if each.device_type in ("CPU", "DEFAULT") and not each.label
-    ]
-
-
 def has_cpu_kernel(op_type: str, attrs: Mapping[str, object]) -> bool:
-    return "_kernel" not in attrs and any(to_kernel(kernel).matches(attrs) for kernel in _cpu_kernels(op_type))
+    kernels = (each for each in devices.kernels_for_op(op_type) if each.device_type in ("CPU", "DEFAULT"))
+    return "_kernel" not in attrs and any(not kernel.label and to_kernel(kernel).matches(attrs) for kernel in kernels)
 
 
 def cpu_refuses(node: Node) -> bool:
