@@ -48,10 +48,29 @@ def statistics(x, moving, _):
     return tf.nn.batch_normalization(x, mean, variance, None, None, 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("update", "is_fused"), [(momentum, True), (total, True), (statistics, True), (descent, False), (scoped, False)]
-)
-def test_no_variable_is_written_before_the_check(update, is_fused):
+def scoped_statistics(x, moving, _):
+    import tensorflow as tf
+
+    x = tf.stack([x, x * x])
+    with tf.control_dependencies([checked(x)]):  # only the constants wait, and the ops that read them do not
+        mean, variance = tf.nn.moments(x, [0])
+    moving.assign(moving * 0.9 + mean * 0.1)
+    return tf.nn.batch_normalization(x, mean, variance, None, None, 1e-3)
+
+
+def repeated_scalar(x, weights, rate):
+    import tensorflow as tf
+
+    values = [tf.convert_to_tensor(rate) for _ in range(2)]
+    early = values[0] * 0.5
+    with tf.control_dependencies([checked(x)]):
+        late = values[1] * 0.5
+    weights.assign_sub(x * late)
+    return early
+
+
+@pytest.mark.parametrize("update", [momentum, total, statistics, scoped_statistics, repeated_scalar, descent, scoped])
+def test_no_variable_is_written_before_the_check(update):
     import tensorflow as tf
 
     from placement_audit.compat.runtime_functions import RuntimeLibrary
@@ -61,11 +80,11 @@ def test_no_variable_is_written_before_the_check(update, is_fused):
     from placement_audit.transforms.engine.rewriter import rewrite
     from placement_audit.transforms.selection import Selection
 
-    variables = [tf.Variable(tf.ones(3)) for _ in range(2)]
+    variables = tf.Variable(tf.ones(3)), tf.Variable(tf.ones(() if update is repeated_scalar else 3))
     step = tf.function(lambda x: update(x, *variables), autograph=False).get_concrete_function(tf.TensorSpec([3]))
     name = step.name.decode()
     result = rewrite(Call(name), RuntimeLibrary(name, step.graph), resolve("metal"), Selection.of(["fusions"], ()))
-    assert bool(result.bodies) == is_fused
+    assert bool(result.bodies) == (update not in (descent, scoped))
     for body in result.bodies.values():
         sources = {name: body.nodes.keys() & set(map(node_name, node.input)) for name, node in body.nodes.items()}
         writes = [node for node in body.nodes.values() if node.op.startswith(("Assign", "ResourceApply"))]

@@ -68,7 +68,7 @@ def _scalar_key(term: Term, kept: set[Term]) -> Hashable:
     node = term.producer
     if node.op not in _SHARED or node.controls:
         return None
-    if not all(x in kept or (x.op == "Const" and x.shape == ()) for x in node.inputs):
+    if not all(x in kept or (x.op == "Const" and x.shape == () and not x.controls) for x in node.inputs):
         return None
     operands = [x if x in kept else x.node.attr["value"].SerializeToString() for x in node.inputs]
     if node.op != "StatelessIf":

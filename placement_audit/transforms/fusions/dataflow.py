@@ -44,6 +44,7 @@ PURE = UNARY | BROADCASTING | REDUCTIONS | RESHAPES | _OTHERS
 _SINGLE = PURE | {"ReadVariableOp"}
 _REMOVABLE = _SINGLE | {"Output", "BroadcastGradientArgs", "ShapeN", "Slice", "StatelessIf"}
 _GRADIENT = re.compile(r".*(Grad(V3)?|Backprop(Input|Filter)(V2)?)")  # a tape traces these for frozen layers too
+_OF_GRADIENTS = re.compile(r"\bgradient(s|_tape)")  # the scopes of the ops that TensorFlow differentiates with
 _MAX_CONSTANT = 16  # elements that are read
 LAUNCHES_SAVED = "_launches_saved"  # an attr of a function
 
@@ -120,8 +121,9 @@ class Term:
 
     @property
     def is_held(self) -> bool:
-        """Whether it waits for something, such as a check. TensorFlow's gradients wait only to save memory."""
-        return bool(self.controls) and self.op in PURE and (self.op == "Identity" or "gradient" not in self.name)
+        """Whether it, or a constant of its own, waits for something such as a check. Gradients wait to save memory."""
+        waits = self.controls or any(each.controls for each in self.inputs if each.op == "Const")
+        return bool(waits) and self.op in PURE and (self.op == "Identity" or not _OF_GRADIENTS.search(self.name))
 
     def past(self, *ops: str) -> Term:
         """What this is a copy of, also by way of these ops."""

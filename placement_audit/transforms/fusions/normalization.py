@@ -89,7 +89,7 @@ def _of_batch(y: Term, found: Found, dims: Dims) -> _Normalization | None:
     mean, variance = found["mean"].past(*RESHAPES), found["variance"].past(*RESHAPES)
     if correction := _correction(variance, len(dims)):
         variance, found = correction["raw"], {**found, **correction}
-    if not mean.op == variance.op == "Mean" or mean.inputs[0].past() is not found["x"]:
+    if not mean.op == variance.op == "Mean" or mean.is_held or mean.inputs[0].past() is not found["x"]:
         return None
     axes, whole = axes_of(mean, len(dims)), next(_DEVIATION.matches(variance.inputs[0], found), None)
     if not axes or not whole or axes != axes_of(variance, len(dims)) or whole["inner mean"].past(*RESHAPES) is not mean:
