@@ -82,9 +82,9 @@ def _for_speed(case: Situation) -> Iterator[Proposal]:
     blamed = (label for finding in slow for label in finding.layers if label in case.layers)
     rnns = {label: list(filter(_could_fuse, _unwrapped(case.layers[label]))) for label in blamed}
     for labels in grouped(filter(rnns.get, rnns), lambda label: _describe(rnns[label][0])):
-        if would_lose_mask(labels, case):
-            continue
         is_masked = _is_masked(labels, case)
+        if is_masked and would_lose_mask(labels, case):
+            continue
         changed = {name for label in labels for rnn in rnns[label] for name in _changes(rnn)}
         details = (
             "The layer then computes another function: train it anew." if changed & _OTHER_OUTPUTS else "",
@@ -104,9 +104,8 @@ def _for_speed(case: Situation) -> Iterator[Proposal]:
 
 def harmless_arguments(label: str, case: Situation) -> dict[str, Any]:
     """The arguments that give an LSTM or GRU its fused kernel, if they leave its numbers alone. Else none."""
-    is_plain = is_a(case.layers.get(label), "LSTM", "GRU") and not _is_masked([label], case)
-    changes = _changes(case.layers[label]) if is_plain else {}
-    return changes if changes.keys() <= _SAME_ALGORITHM else {}
+    changes = _changes(case.layers[label]) if is_a(case.layers.get(label), "LSTM", "GRU") else {}
+    return changes if changes.keys() <= _SAME_ALGORITHM and not _is_masked([label], case) else {}
 
 
 def would_lose_mask(labels: Collection[str], case: Situation) -> bool:

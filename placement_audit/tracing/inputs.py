@@ -70,8 +70,10 @@ def inferred_batch(
     if step == "predict" and not lenient:
         return batch if given and is_stream(inputs[0]) else Batch(pack(x), batch.size)
     loss = getattr(model, "loss", None)
-    if y is not None or (given and (is_stream(inputs[0]) or not _is_plain(model, step))) or not loss:
+    if y is not None or (given and is_stream(inputs[0])):
         return batch
+    if not loss or (given and not _is_plain(model, step)):
+        return Batch(pack(x), batch.size)  # with no targets, `fit` drops the weights too
     try:
         return Batch(pack(x, _target_specs(keras, model, x, loss), sample_weight), batch.size)
     except NotImplementedError:  # the model has a step of its own, and no `call`

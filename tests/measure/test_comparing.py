@@ -133,7 +133,7 @@ def unusual_batches():
             return tf.reduce_mean(y_pred**2)
 
     unlabelled = OwnTargets([keras.Input(ROWS.shape[1:]), layers.Dense(1)])
-    unlabelled.compile("sgd", "mse")
+    unlabelled.compile("sgd")
     stateful = keras.Sequential([keras.Input((3, 2), batch_size=4), layers.GRU(2, stateful=True)])
     weights = np.ones(len(ROWS), "float32")
     return compare(unlabelled, ROWS, None, weights, batch_sizes=[2]), compare(stateful, np.ones((4, 3, 2), "float32"))
