@@ -85,11 +85,11 @@ def registered_kernels() -> bytes:
 
 def kernels_for_op(op_type: str) -> Sequence[Any]:
     """The op's KernelDefs on any device, when all were last read: TensorFlow searches them all for each op."""
-    return _by_op(_registry[0] if _registry else registered_kernels()).get(op_type, ())
+    return kernels_by_op(_registry[0] if _registry else registered_kernels()).get(op_type, ())
 
 
 @functools.lru_cache(maxsize=1)
-def _by_op(registry: bytes) -> dict[str, list[Any]]:
+def kernels_by_op(registry: bytes) -> dict[str, list[Any]]:
     kernels = grouped(KernelList.FromString(registry).kernel, operator.attrgetter("op"))
     return {alike[0].op: alike for alike in kernels}
 

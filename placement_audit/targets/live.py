@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import platform
 import re
 import sys
@@ -123,12 +124,12 @@ def _accelerator(tf: ModuleType) -> str | None:
 @functools.lru_cache(maxsize=2)
 def _registry_lines(registry: bytes, device_type: str, with_cpu: bool) -> tuple[str, ...]:
     """Cached by the registry's content, since loading a library adds to it."""
-    from tensorflow.core.framework.kernel_def_pb2 import KernelList
+    from placement_audit.compat.devices import kernels_by_op
 
     devices = {"DEFAULT": "DEFAULT", device_type: "GPU"} | ({"CPU": "CPU"} if with_cpu else {})
     kernels = (
         to_kernel(kernel_def)._replace(device=devices[kernel_def.device_type])
-        for kernel_def in KernelList.FromString(registry).kernel
+        for kernel_def in itertools.chain.from_iterable(kernels_by_op(registry).values())
         if kernel_def.device_type in devices and not kernel_def.label
     )
     return tuple(table.format_kernels(kernels))

@@ -66,6 +66,7 @@ class Replacer:
 
     def replace_ops(self, body: Body, is_wanted: Wanted) -> Iterator[tuple[Transform, Note]]:
         """Replace each node that needs it. Yields what was applied, and the first refusal where nothing was."""
+        count = len(body.nodes)
         for op_type in sorted(body.by_op.keys() & registry.by_op().keys()):
             for node in body.by_op[op_type]:
                 record, found = self.replacement(body, node, is_wanted)
@@ -73,7 +74,8 @@ class Replacer:
                     body.remove(node, *templates.splice(found.template, body, node, body.inputs(node), found.shapes))
                 if record is not None:
                     yield record, Note(node.op, node.name, found if isinstance(found, str) else None)
-        body.commit()
+        if len(body.nodes) > count:
+            body.commit()
 
     def replacement(self, body: Body, node: Proto, is_wanted: Wanted) -> tuple[OpRewrite | None, Built | str]:
         """The first wanted rewrite that serves the node; else the first that refuses, and why. Nothing is changed."""

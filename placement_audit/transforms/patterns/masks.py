@@ -286,7 +286,7 @@ def _example(draw: Draw) -> tuple[Any, ...]:
     tolerance=5,
 )
 def honour_masks(body: Body) -> None:
-    padded: dict[str, list[str]] = {FORWARD: [], BACKWARD: []}
+    packings: dict[str, list[str]] = {}  # by the reserve space of each op, which its gradient is given
     for node in body.of_type(FORWARD, BACKWARD, "CudnnRNN", "CudnnRNNV2"):
         op = body.op(node)
         try:
@@ -294,25 +294,26 @@ def honour_masks(body: Body) -> None:
         except Refusal as refusal:
             body.refused(node, str(refusal))
             continue
-        if node.op in padded and _needs_mask(body, node):
-            padded[node.op].append(node.name)
-    for names in filter(None, padded.values()):
-        for name in names:
-            _apply_mask(body, body.nodes[name])
-        body.commit()  # a gradient then reads the very note that its op was given, and one trace of `_pack` serves both
+        if node.op in (FORWARD, BACKWARD) and _needs_mask(body, node):
+            _apply_mask(body, node, {name: value for name, value in op.attrs.items() if name != "T"}, packings)
     for test, layer in recurrent_layers.conditions(body):
         # Keras 2 now needs its loop only for an empty sequence, or for a last output that padding can make zero.
         body.replace(test, _never if layer.confuses_state else tf.identity, [test.input[1]])
         body.applied(test)
 
 
-def _apply_mask(body: Body, node: Proto) -> None:
-    attrs = {name: value for name, value in body.op(node).attrs.items() if name != "T"}
+def _apply_mask(body: Body, node: Proto, attrs: Mapping[str, Any], packings: dict[str, list[str]]) -> None:
     x, h, c, params, _, *rest = body.inputs(node)
-    note = rest.pop() if node.op == BACKWARD else _add_note(body, node, time_axis(attrs))[0]
-    packed = body.compute(_pack, node, [x, h, params, note], time_axis(attrs), _is_lstm(attrs))
-    build, given = (_backward, rest) if node.op == BACKWARD else (_forward, [note])
-    body.replace(node, build, [h, c, *given, *packed], tuple(attrs.items()))
+    if node.op == FORWARD:
+        (note,), reserve = _add_note(body, node, time_axis(attrs)), body.outputs(node)[3]
+        build: Callable[..., Any] = _forward
+        given = [note]
+    else:
+        note, reserve = rest.pop(), body.origin(rest[-1])
+        build, given = _backward, rest
+    if reserve not in packings:
+        packings[reserve] = body.compute(_pack, node, [x, h, params, note], time_axis(attrs), _is_lstm(attrs))
+    body.replace(node, build, [h, c, *given, *packings[reserve]], tuple(attrs.items()))
     body.applied(node)
 
 
@@ -324,8 +325,8 @@ def _add_note(body: Body, fused: Proto, axis: int) -> list[str]:
     layer = recurrent_layers.masked_layer(body, fused)
     if layer is None:
         return body.compute(note_of_lengths, fused, [fused.input[0], fused.input[4]], axis)
-    # To go backwards, Keras reverses the first steps of each sequence, by its length. Now it reverses them all.
-    body.replace(layer.lengths, _whole_lengths, [layer.mask], axis)
+    if layer.backwards:  # Keras reverses the first steps of each sequence, by its length. Now it reverses them all
+        body.replace(layer.lengths, _whole_lengths, [layer.mask], axis)
     return body.compute(_note_of_mask, fused, [layer.mask], axis, layer.backwards, layer.repeats, layer.confuses_state)
 
 
