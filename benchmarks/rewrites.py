@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,20 +50,23 @@ MODELS = {
 
 
 @contextlib.contextmanager
-def timing_rewrites() -> Iterator[list[float]]:
-    """Yields a list that gets the CPU time which the line adds to each call of a function."""
+def timing_rewrites() -> Iterator[Counter[str]]:
+    """Yields the CPU time of all "rewriting" so far, and of the "planning" within it: pricing, cutting and moving."""
     from placement_audit.compat.patch import patch
-    from placement_audit.transforms.engine.running import Runner
+    from placement_audit.transforms.engine import rewriter, running
 
-    spent: list[float] = []
+    spent: Counter[str] = Counter()
 
-    def timed(original: Callable[..., bytes], *arguments: Any) -> bytes:
+    def timed(part: str, original: Callable[..., Any], *arguments: Any) -> Any:
         start = time.thread_time()
-        chosen = original(*arguments)
-        spent.append(time.thread_time() - start)
-        return chosen
+        result = original(*arguments)
+        spent[part] += time.thread_time() - start
+        return result
 
-    with patch(Runner, "choose", timed):
+    with (
+        patch(running.Runner, "choose", functools.partial(timed, "rewriting")),
+        patch(rewriter._Rewriter, "_plan", functools.partial(timed, "planning")),
+    ):
         yield spent
 
 
@@ -81,7 +86,7 @@ def first_step(name: str) -> dict[str, float]:
         model.fit(x, y, verbose=0)
         seconds = time.process_time() - start
     nodes = sum(change.nodes for change in handle.applied)
-    return {"seconds": seconds, "rewriting": sum(spent), "enabling": enabling, "nodes": nodes}
+    return {"seconds": seconds, "rewriting": spent["rewriting"], "enabling": enabling, "nodes": nodes}
 
 
 def cached_call() -> dict[str, float]:

@@ -38,6 +38,10 @@ def launches(step: Step) -> int:
     return sum(step["launches"].values())
 
 
+def share_of_first_step(step: Step, part: str) -> float:
+    return step["line_seconds"][part] / (step["first_seconds"] - step["line_seconds"]["rewriting"])
+
+
 def loss_error(step: Step, on_cpu: Step) -> float:
     """The largest relative difference over the steps."""
     errors = [abs(ours / theirs - 1) for ours, theirs in zip(step["losses"], on_cpu["losses"], strict=True)]
@@ -140,8 +144,9 @@ def bounds(rows: dict[str, Row], models: Models) -> Iterator[tuple[str, dict[str
     yield "With loops, line / (1.5 × CPU + 10 ms)", slack, 1
     kernels = {name: launches(a) / launches(b) for name, a, b in having("line", "keras2") if name == "resnet50"}
     yield "Launches with the line / Keras 2's", kernels, 1.5
-    added = {name: a["rewriting_seconds"] / (a["first_seconds"] - a["rewriting_seconds"]) for name, a in having("line")}
-    yield "Rewriting / the rest of a first step", added, 0.2
+    for part, limit in ("planning", 0.2), ("rewriting", 0.25):  # the second has the fusions and the mends too
+        shares = {name: share_of_first_step(step, part) for name, step in having("line")}
+        yield f"{part.capitalize()} / a first step without it", shares, limit
     for sixteen_bits, limit in (False, 0.1), (True, 2):
         errors = {
             name: 100 * loss_error(a, b) for name, a, b in having("line", "cpu") if b["sixteen_bits"] == sixteen_bits

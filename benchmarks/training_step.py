@@ -35,19 +35,19 @@ def measure(name: str, with_the_line: bool) -> dict[str, Any]:
     keras.mixed_precision.set_global_policy("float32")
     keras.utils.set_random_seed(0)
     build, batch = MODELS[name]
-    recorder, rewriting = Recorder(), list[float]()
+    recorder, spent = Recorder(), {}
     with contextlib.ExitStack() as stack:
         if with_the_line:
             from placement_audit import enable_rewrites
 
-            rewriting = stack.enter_context(timing_rewrites())
+            spent = stack.enter_context(timing_rewrites())
             stack.enter_context(enable_rewrites())
         model, x, y = build(STEPS * batch + 1)  # as with most data, a short last batch leaves the size unknown
         model.fit(x, y, batch_size=batch, steps_per_epoch=STEPS, shuffle=False, verbose=0, callbacks=[recorder])
     return {
         **min(recorder.steps[1:], key=lambda step: step["seconds"]),
         "first_seconds": recorder.steps[0]["seconds"],
-        "rewriting_seconds": sum(rewriting),
+        "line_seconds": spent,
         "losses": [step["loss"] for step in recorder.steps],
         "sixteen_bits": keras.mixed_precision.global_policy().compute_dtype != "float32",
     }

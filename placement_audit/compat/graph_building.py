@@ -6,6 +6,7 @@ Frames are known by their file and function, so nothing raises when one moves. A
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -19,7 +20,7 @@ from placement_audit.graph.trace import Phase
 
 with private_imports():
     from tensorflow.python.eager import execute, record
-    from tensorflow.python.framework import auto_control_deps, op_def_library
+    from tensorflow.python.framework import auto_control_deps, constant_op, op_def_library
     from tensorflow.python.util import tf_stack
 
 FrameKind = Literal["function", "layer", "operation", "tape gradient", "graph gradient", "update"]
@@ -114,6 +115,24 @@ def without_stacks() -> Patch:
     """For a graph that never runs: TensorFlow's own stack for each op serves run-time errors alone."""
     no_stack = tf_stack.extract_stack()
     return patched(tf_stack, "extract_stack", lambda original, *args, **kwargs: no_stack)
+
+
+def sharing_integers() -> Patch:
+    """Make each axis or shape once in a graph. A formula has many, and each takes as long as any other op."""
+    made: dict[tuple[object, ...], Tensor] = {}
+
+    def constant(
+        original: Callable[..., Tensor], value: Any, dtype: object, shape: object, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        make = functools.partial(original, value, dtype, shape, *args, **kwargs)
+        types = set(map(type, value if isinstance(value, list | tuple) else [value]))
+        if types != {int} or shape is not None or dtype not in (None, tf.int32) or tf.executing_eagerly():
+            return make()
+        graph = ops.get_default_graph()
+        key = graph, repr(value), *(scope.display_name for scope in graph._device_function_stack.peek_objs())
+        return made[key] if key in made else made.setdefault(key, make())
+
+    return patched(constant_op, "_constant_impl", constant)
 
 
 def _as_default(original: Callable[[Graph], object], graph: Graph) -> object:

@@ -111,11 +111,12 @@ class Replacer:
             return None
 
         def shapes(name: str) -> Shapes:
-            traced = chosen if record.uses_shapes else shaped()
+            traced = chosen if has_shapes else shaped()
             same = traced is not None and getattr(traced.nodes.get(name), "op", "") == chosen.nodes[name].op
             return traced.shapes(name) if traced and same else None
 
-        chosen = template(record.uses_shapes)
+        has_shapes = record.uses_shapes or record.fixes != "slow"  # what is mended is then priced, by its shapes
+        chosen = template(has_shapes)
         check_dtypes(node, map(chosen.dtype, chosen.results()), (output.dtype for output in op.outputs))
         return Built(chosen, shapes)
 

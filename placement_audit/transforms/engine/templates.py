@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from placement_audit.compat.graph_building import without_needless_work, without_stacks
+from placement_audit.compat.graph_building import sharing_integers, without_needless_work, without_stacks
 from placement_audit.compat.graphs import attrs_of, is_list, op_def, raw_op, shape_of
 from placement_audit.compat.lazy import Tensor
 from placement_audit.compat.runtime_functions import Library, RuntimeLibrary, ShapeLookup, TracedFunction
@@ -93,7 +93,7 @@ def traced(build: Build, operands: Sequence[Operand], parameters: Sequence[objec
     def replacement(*tensors: Any) -> list[Any]:
         return as_outputs(build(*map(_constant_or, operands, tensors), *parameters))
 
-    with tf.init_scope(), without_needless_work(), without_stacks():
+    with tf.init_scope(), without_needless_work(), without_stacks(), sharing_integers():
         specs = [tf.TensorSpec(operand.shape, operand.dtype) for operand in operands]
         concrete = tf.function(replacement, autograph=False).get_concrete_function(*specs)
     if concrete.captured_inputs:
