@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from placement_audit.graph.op_facts import DATASET_LOOPS
-from placement_audit.graph.trace import Argument, OpSpec, Origin, Shape, TensorType
+from placement_audit.graph.trace import Argument, OpSpec, Origin, Shape, TensorType, is_users_function
 
 
 class Frame(NamedTuple):
@@ -22,6 +22,10 @@ class Frame(NamedTuple):
     compiled: bool = False  # by XLA
     single_device: bool = False  # run by its caller's device, with no placer to send an op elsewhere
     in_dataset_loop: bool = False  # each turn of which is a step to `repeats` and `in_loop`
+    eager: bool = False  # in an eager step, and outside the user's functions: no pass of a plugin's sees it
+
+    def calling(self, function: str) -> Frame:
+        return self._replace(eager=False) if self.eager and is_users_function(function) else self
 
 
 class Provenance(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,11 @@ REMAPPER_SWITCH = "TURN_OFF_REMAPPER"  # the environment variable that turns off
 
 def device_name(device_type: str) -> str:
     return f"/job:localhost/replica:0/task:0/device:{device_type}:0"
+
+
+def is_users_function(name: str) -> bool:
+    """Whether it was traced from a `tf.function` other than Keras's own steps. "forward" is for taking a gradient."""
+    return bool(re.match(r"__(inference|forward)_(?!one_step_on_|multi_step_on_)", name))
 
 
 class LayerInfo(NamedTuple):

@@ -111,7 +111,8 @@ def _inline(builder: GraphBuilder, call: Node) -> None:
 
     labels = _renamed_labels(function, call, body)
     single_device = call.op not in CALLS
-    frame = call.frame if single_device else call.frame._replace(single_device=False)
+    frame = call.frame.calling(call.kind.callees[0])
+    frame = frame if single_device else frame._replace(single_device=False)
     for template in function.nodes[function.arity :]:
         name, kind, _, _, types, device, colocate, origin = template
         device = call.requested if single_device else completed(device, call.requested)

@@ -92,7 +92,7 @@ def _fusion_around(bias: Node) -> Fusion | None:
 def _fits(node: Node, ops: Collection[str], dtype: str | None) -> bool:
     """Whether the node can be part of a pattern, at least for some size of batch."""
     is_free = not node.preserved and all(map(_is_left_by_folding, (*node.controls, *node.waiters)))
-    return node.op in ops and node.kind.attrs.get("T") == dtype and is_free
+    return node.op in ops and node.kind.attrs.get("T") == dtype and is_free and not node.frame.eager
 
 
 def _is_left_by_folding(node: Node) -> bool:
@@ -149,7 +149,7 @@ class _Mismatch(Exception):
 def find_updates(graph: StepGraph) -> Iterator[FusedUpdate]:
     for body in bodies_with_pass(graph):
         for node in body.nodes:
-            if (match := _MATCHERS.get(node.op)) and _is_only_write(node):
+            if (match := _MATCHERS.get(node.op)) and _is_only_write(node) and not node.frame.eager:
                 with contextlib.suppress(_Mismatch):
                     yield match(node, body)
 

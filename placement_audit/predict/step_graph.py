@@ -73,7 +73,7 @@ def place_step(trace: Trace, target: Target) -> StepGraph:
     """Lower and place the traced function, and then each function that it runs without inlining."""
     check_limits(trace.functions, trace.entry)
     step, numbers = StepGraph(trace, target), itertools.count()
-    pending = [Instantiation(trace.entry, trace.arguments, Frame(compiled=trace.compiled_with_xla))]
+    pending = [Instantiation(trace.entry, trace.arguments, Frame(compiled=trace.compiled_with_xla, eager=trace.eager))]
     for each in pending:
         nodes = _place(step, each, numbers)
         pending += [inner for node in nodes if node.kind.callees for inner in _run_by(step, node)]
@@ -131,7 +131,7 @@ def _run_by(step: StepGraph, node: Node) -> Iterator[Instantiation]:
     frame = loop_frame(node, step.trace) if node.op in LOOPS else node.frame
     for way, callee in enumerate(node.kind.callees):
         function = node.full_name if is_call(node) else f"{node.full_name}/{way}"
-        inner = frame._replace(function=function, compiled=compiled, single_device=node.op not in CALLS)
+        inner = frame.calling(callee)._replace(function=function, compiled=compiled, single_device=node.op not in CALLS)
         yield Instantiation(_implementation_for(step.trace, callee, node.device), arguments, inner, node)
 
 

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import io
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,12 @@ from placement_audit.compat.frames import callers
 from placement_audit.compat.patch import LOCK, patched
 from placement_audit.compat.tensorflow import tf
 from placement_audit.errors import AuditError
-from placement_audit.graph.trace import Trace
+from placement_audit.graph.trace import Trace, is_users_function
 from placement_audit.support.iterables import reachable
 from placement_audit.support.phrases import place
 from placement_audit.tracing.op_provenance import written_at
 from placement_audit.tracing.specs import made_up
 
-# What a `tf.function` other than Keras's own steps is traced to: the second where a gradient is taken through it.
-_USERS_FUNCTION = re.compile(r"__(inference|forward)_(?!one_step_on_|multi_step_on_)")
 MAX_READS = 10_000  # of tensors' values in one step: with made-up ones, a loop may never end
 
 
@@ -85,7 +82,7 @@ def _has_bias_in_a_graph(trace: Trace) -> bool:
     def callees(name: str) -> list[str]:
         return [callee for node in trace.functions[name].nodes for callee in node.kind.callees]
 
-    named = (name for name in trace.functions if name != trace.entry and _USERS_FUNCTION.match(name))
+    named = (name for name in trace.functions if name != trace.entry and is_users_function(name))
     graphs = reachable((name for name in named if "api_implements" not in trace.functions[name].attrs), callees)
     return any(node.kind.op == "BiasAdd" for name in graphs for node in trace.functions[name].nodes)
 

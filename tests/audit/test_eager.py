@@ -39,6 +39,19 @@ def test_run_eagerly_has_its_fallbacks_and_keeps_its_relu():
         assert_no_cpu_fallbacks(model, target="metal")
 
 
+@pytest.mark.parametrize(("in_function", "lost"), [(None, []), ("relu", [("compiled",)])])
+def test_only_a_relu_in_a_function_is_lost_beside_eager_ones(in_function, lost):
+    layers = tf.keras.layers.Dense(8, "relu", name="eager"), tf.keras.layers.Dense(8, in_function, name="compiled")
+    layers[0].build((None, 4))
+    layers[1].build((None, 8))
+    function = tf.function(lambda x: layers[1](x))
+
+    def step(x):
+        return tf.nn.relu(function(layers[0](x))).numpy()
+
+    assert [finding.layers for finding in audit(step, tf.ones((2, 4)), target="metal").wrong_numbers] == lost
+
+
 def test_the_global_switch_counts_and_is_left_on():
     tf.config.run_functions_eagerly(True)
     try:

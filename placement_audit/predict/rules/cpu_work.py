@@ -111,7 +111,8 @@ def _cause(context: RuleContext, nodes: list[Node], culprits: list[Node], obstac
 def _is_on_inputs_alone(nodes: list[Node], layers_with_weights: set[str]) -> bool:
     """Whether these ops compute on the batch's values before any weight does, and so could run in tf.data."""
     for node in nodes:
-        if node.origin.phase != "forward" or node.origin.layer in layers_with_weights or node.frame != Frame():
+        is_at_the_top = node.frame == Frame(eager=node.frame.eager)
+        if node.origin.phase != "forward" or node.origin.layer in layers_with_weights or not is_at_the_top:
             return False
     before = reachable(nodes, lambda node: [each for each in node.producers if each.op not in SHAPE_QUERIES])
     seen = list(itertools.islice(before, _MAX_PREPROCESSING_OPS + 1))
