@@ -24,6 +24,7 @@ from placement_audit.rewrites.proposal import Proposal, Situation
 from placement_audit.support.iterables import grouped, unique
 from placement_audit.targets.defects import defects_of
 from placement_audit.targets.defects.ignored_arguments import IGNORED_MASK
+from placement_audit.targets.defects.reported import FLOAT16_LSTM
 
 _SAME_ALGORITHM = {"unroll", "use_cudnn"}
 _OTHER_OUTPUTS = {"activation", "recurrent_activation", "reset_after"}
@@ -80,7 +81,7 @@ def _for_speed(case: Situation) -> Iterator[Proposal]:
     """One rewrite for each set of changes, so that a harmless one does not wait on one that alters training."""
     slow = [each for each in case.caused_by("arguments", "rnn-loop") if not case.involves_float64(each)]
     blamed = (label for finding in slow for label in finding.layers if label in case.layers)
-    rnns = {label: list(filter(_could_fuse, _unwrapped(case.layers[label]))) for label in blamed}
+    rnns = {label: [rnn for rnn in _unwrapped(case.layers[label]) if _should_fuse(rnn, case)] for label in blamed}
     for labels in grouped(filter(rnns.get, rnns), lambda label: _describe(rnns[label][0])):
         is_masked = _is_masked(labels, case)
         if is_masked and would_lose_mask(labels, case):
@@ -104,7 +105,8 @@ def _for_speed(case: Situation) -> Iterator[Proposal]:
 
 def harmless_arguments(label: str, case: Situation) -> dict[str, Any]:
     """The arguments that give an LSTM or GRU its fused kernel, if they leave its numbers alone. Else none."""
-    changes = _changes(case.layers[label]) if is_a(case.layers.get(label), "LSTM", "GRU") else {}
+    layer = case.layers.get(label)
+    changes = _changes(layer) if layer and is_a(layer, "LSTM", "GRU") and _should_fuse(layer, case) else {}
     return changes if changes.keys() <= _SAME_ALGORITHM and not _is_masked([label], case) else {}
 
 
@@ -146,6 +148,11 @@ def _unwrapped(layer: Layer) -> list[Any]:
 def _could_fuse(layer: Any) -> bool:
     """Whether it is an RNN that misses the fused kernel and could have it."""
     return _has_fused_cell(layer) and bool(_changes(layer) or not is_a(layer, "LSTM", "GRU"))
+
+
+def _should_fuse(layer: Any, case: Situation) -> bool:
+    may_abort = FLOAT16_LSTM in defects_of(case.target) and layer.compute_dtype == "float16"
+    return _could_fuse(layer) and not (may_abort and is_a(layer.cell, "LSTMCell"))
 
 
 def _has_fused_cell(layer: Any) -> bool:

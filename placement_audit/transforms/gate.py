@@ -151,7 +151,9 @@ def as_rewritten(trace: Trace, target: Target, rewrite: bool = False) -> Trace:
 
     selection = handle.selection if handle else Selection()
     if trace.eager:
-        corrected = (r for r in registry.rewrites().values() if not _CORRECTED_EAGERLY.isdisjoint((r.name, r.family)))
+        # Its own `tf.function`s are still rewritten, and only they meet the plugin's pass.
+        names = _CORRECTED_EAGERLY | (set() if trace.grappler.get("disable_meta_optimizer") else {"plugin_fusions"})
+        corrected = (r for r in registry.rewrites().values() if not names.isdisjoint((r.name, r.family)))
         selection = Selection(frozenset(record.name for record in corrected if selection(record)))
     faults: list[str] = []
     with errors.reported("Rewriting the step", faults):

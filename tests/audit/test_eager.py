@@ -50,6 +50,7 @@ def test_only_a_relu_in_a_function_is_lost_beside_eager_ones(in_function, lost):
         return tf.nn.relu(function(layers[0](x))).numpy()
 
     assert [finding.layers for finding in audit(step, tf.ones((2, 4)), target="metal").wrong_numbers] == lost
+    assert not audit(step, tf.ones((2, 4)), target="metal", rewrite=True).wrong_numbers
 
 
 def test_the_global_switch_counts_and_is_left_on():

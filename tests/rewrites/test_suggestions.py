@@ -424,3 +424,10 @@ def test_advice_that_is_not_verified_does_without_the_planner():
         "print([name for name in sys.modules if name in ('networkx', 'placement_audit.transforms.planner')])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(("dtype", "is_offered"), [("float32", True), ("mixed_float16", False)])
+def test_a_16_bit_lstm_is_not_sent_to_the_kernel_that_is_reported_to_abort(dtype, is_offered):
+    model = keras.Sequential([keras.Input((6, 4)), layers.LSTM(3, activation="relu", dtype=dtype)])
+    titles = [each.title for finding in audit(model, target="metal").findings for each in finding.suggestions]
+    assert titles and any("fused kernel" in title for title in titles) == is_offered
