@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import itertools
 import json
 import math
 import statistics
@@ -88,7 +89,9 @@ def measure(models: Models, names: Sequence[str], column: str, fresh: bool) -> d
     files = {} if column == "line" else {name: models.cache_file(name, column) for name in names}
     steps = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists() and not fresh}
     missing = [name for name in names if name not in steps]
-    for name, step in zip(missing, train(missing, column) if missing else (), strict=True):
+    # Loops spend their time on the CPU, where one took up to twice as long in a process that had trained large models.
+    groups = [list(group) for _, group in itertools.groupby(missing, models.loops)]
+    for name, step in zip(missing, (step for group in groups for step in train(group, column)), strict=True):
         steps[name] = step
         print(f"{column}: {name}: {step.get('error') or cell(step)}", file=sys.stderr, flush=True)
         if name in files and "error" not in step:
