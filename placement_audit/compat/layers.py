@@ -11,6 +11,7 @@ from typing import Any
 from placement_audit.compat.keras import Keras, adapter_for, for_each_keras, keras_of, loaded_kerases
 from placement_audit.compat.patch import patch
 from placement_audit.compat.types import KerasNode, Layer, Model, Weight, is_a, is_framework_class
+from placement_audit.support.iterables import reachable
 
 
 class LayerIndex:
@@ -113,9 +114,8 @@ def layer_seeds_kept(model: Model) -> Iterator[None]:
 
 def live_recurrent_layers() -> list[Any]:
     """Every LSTM and GRU in the process. Keras keeps no list of them."""
-    classes = [cls for keras in loaded_kerases() for cls in _fusing_classes(keras)]
-    for cls in classes:  # the list grows as it is read
-        classes += cls.__subclasses__()
+    stock = (cls for keras in loaded_kerases() for cls in _fusing_classes(keras))
+    classes = list(reachable(stock, type.__subclasses__))
     return [found for found in gc.get_referrers(*classes) if type(found) in classes and getattr(found, "built", False)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from placement_audit.compat.tensorflow import tf
 from placement_audit.compat.types import ConcreteFunction
 from placement_audit.graph.op_facts import PLANNED
 from placement_audit.graph.trace import BodyNode, Function, OpSpec, Origin, TensorType
+from placement_audit.support.iterables import reachable
 
 OriginLookup = Callable[[Any], Callable[[str], Origin]]  # graph -> node name -> origin
 
@@ -48,22 +48,22 @@ def read_functions(concrete: ConcreteFunction, origins: OriginLookup) -> tuple[s
     def implementations(interface: str) -> list[str]:
         return [name for name in library.held if graphs.interface_of(library[name].definition) == interface]
 
-    return entry, reachable([entry], read, implementations)
+    return entry, read_reachable([entry], read, implementations)
 
 
-def reachable(
+def read_reachable(
     roots: Iterable[str], read: Callable[[str], Function], implementations: Callable[[str], Iterable[str]]
 ) -> dict[str, Function]:
     """These functions, all that they call, and the other implementations that Grappler may swap in for any."""
-    functions: dict[str, Function] = {}
-    pending = collections.deque(roots)
-    while pending:
-        if (name := pending.popleft()) not in functions:
-            function = functions[name] = read(name)
-            pending += sorted({callee for kind in {node.kind for node in function.nodes} for callee in kind.callees})
-            if "api_implements" in function.attrs:
-                pending += implementations(function.attrs["api_implements"])
-    return functions
+    read_once = functools.cache(read)
+
+    def needed_by(name: str) -> list[str]:
+        function = read_once(name)
+        callees = sorted({callee for kind in {node.kind for node in function.nodes} for callee in kind.callees})
+        interface = function.attrs.get("api_implements")
+        return [*callees, *(implementations(interface) if interface else ())]
+
+    return {name: read_once(name) for name in reachable(roots, needed_by)}
 
 
 class FunctionReader:

@@ -30,6 +30,7 @@ from placement_audit.graph.devices import parse_device
 from placement_audit.graph.op_facts import CALLS, SHAPE_READERS
 from placement_audit.graph.sizes import byte_size, is_static
 from placement_audit.graph.trace import Shape, TensorType
+from placement_audit.support.iterables import reachable
 from placement_audit.targets import Target
 from placement_audit.transforms.engine import constants
 from placement_audit.transforms.op import Op, Operand
@@ -127,10 +128,7 @@ class CallTree:
         self.traced = functools.cache(lambda function: Body(Call(function), self))
 
     def reachable(self, functions: Iterable[str]) -> list[Body]:
-        names = list(dict.fromkeys(functions))
-        for name in names:  # the list grows as it is read
-            names += [callee for callee in self.traced(name).called if callee not in names]
-        return list(map(self.traced, names))
+        return list(map(self.traced, reachable(functions, lambda name: self.traced(name).called)))
 
     @functools.cached_property
     def bodies(self) -> list[Body]:

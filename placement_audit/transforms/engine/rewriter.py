@@ -19,7 +19,7 @@ from placement_audit.compat.types import Proto
 from placement_audit.graph.op_facts import CALLS, CONDITIONALS, DATASET_LOOPS, LOOPS, PLANNED, is_fused_rnn
 from placement_audit.graph.trace import Function, Origin, Trace
 from placement_audit.targets import Target
-from placement_audit.tracing.function_defs import FunctionReader, reachable
+from placement_audit.tracing.function_defs import FunctionReader, read_reachable
 from placement_audit.transforms import registry
 from placement_audit.transforms.engine import constants
 from placement_audit.transforms.engine.body import Body, Call, CallTree, Note, Shapes
@@ -255,7 +255,7 @@ class _Rewriter:
             return Estimate()
         estimates = [self.estimates.get(call, Estimate()) for call in calls]
         if node.op in CONDITIONALS:  # beside a fused RNN kernel, Keras 2 has a loop for masks that the kernel refuses
-            return min(estimates) if "api_implements" in body.definition.attr else max(estimates)
+            return min(estimates) if interface_of(body.definition) else max(estimates)
         return functools.reduce(Estimate.plus, estimates)
 
     def _call_of(self, body: Body, node: Proto, function: str) -> Call:
@@ -264,7 +264,7 @@ class _Rewriter:
             shift = len(definition.signature.input_arg) - len(body.inputs(node))
             resources = frozenset(position + shift for position in call.cpu_resources)
             return Call(function, False, resources, cpu_tensors=frozenset(range(len(definition.signature.input_arg))))
-        if "api_implements" in definition.attr:
+        if interface_of(definition):
             return Call(function, call.on_cpu)  # all calls share one copy, as they share one interface
         return call
 
@@ -331,7 +331,7 @@ def rewritten(trace: Trace, target: Target, selection: Selection) -> Trace:
         origins = functools.partial(origin, result.bodies.get(name))
         return trace.functions.get(name) or reader.read(library[name].definition, library[name].shapes, origins)
 
-    functions = reachable([result.entry], read, library.implementations)
+    functions = read_reachable([result.entry], read, library.implementations)
     return dataclasses.replace(
         trace,
         entry=result.entry,
